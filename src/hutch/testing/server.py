@@ -203,5 +203,5 @@ class _Connection(BaseHTTPRequestHandler):
 
     def _flush(self, batch: bytearray) -> None:
         if batch:
-            self.wfile.write(b"%x\r\n%b\r\n" % (len(batch), batch))
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(batch), bytes(batch)))
             batch.clear()

@@ -125,7 +125,7 @@ def _function_call(request: Request, call: ToolCall) -> Json:
 
 def _progress(response: Json, answer: Answer) -> Iterator[tuple[str, Json]]:
     """The events that build up a finished response."""
-    opening = response | {"status": "in_progress", "output": [], "usage": None}
+    opening: Json = response | {"status": "in_progress", "output": [], "usage": None}
     yield "created", {"response": opening}
     yield "in_progress", {"response": opening}
     calls = iter(answer.calls)
