@@ -1,0 +1,54 @@
+"""The last step of every build: hand the folders to the user, and see that the CLI starts."""
+
+from __future__ import annotations
+
+import asyncio
+import compileall
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+from hutch_bridge import layout, processes
+from hutch_bridge.clis import find_adapter
+from hutch_bridge.clis.base import Surroundings
+from hutch_bridge.hosts import Hosts
+from hutch_bridge.journal import Journal
+from hutch_bridge.link import Fault
+from hutch_bridge.place import Place
+from hutch_bridge.requests import Requests
+from hutch_bridge.runs import START_TIMEOUT
+from hutch_bridge.state import State
+
+
+async def check(config: dict[str, str]) -> None:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, processes.reap)
+    place = Place(config["workdir"], config["user"], {})
+    for folder in {"/workspace", place.workdir, place.user.home, layout.CACHE}:
+        existed = os.path.isdir(folder)
+        os.makedirs(folder, exist_ok=True)
+        if place.user.uid != 0 and (not existed or folder in ("/workspace", place.user.home)):
+            owner = f"{place.user.uid}:{place.user.gid}"
+            subprocess.run(["chown", "-hR", "--from=0", owner, folder], check=True)
+    os.makedirs(layout.STATE, mode=0o700, exist_ok=True)
+    adapter = find_adapter(config["cli"])
+    with tempfile.TemporaryDirectory() as scratch:
+        journal = Journal(f"{scratch}/journal", (0, 0))
+        requests = Requests(Hosts(), lambda: journal.last)
+        around = Surroundings(
+            adapter.trial_config(config), place, State(f"{scratch}/state"), journal, requests
+        )
+        await asyncio.wait_for(adapter(around).try_out(), START_TIMEOUT)
+    print(f"{adapter.facts.title} starts and answers.")
+
+
+def main() -> None:
+    compileall.compile_dir(os.path.dirname(__file__), quiet=1)
+    try:
+        asyncio.run(check(json.loads(sys.argv[1])))
+    except Fault as fault:
+        sys.exit(fault.message)
+    except asyncio.TimeoutError:
+        sys.exit(f"The CLI gave no answer in {START_TIMEOUT} s.")

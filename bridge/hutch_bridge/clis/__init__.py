@@ -1,0 +1,16 @@
+"""One module for each CLI. Nothing outside this package depends on which CLI a sandbox runs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hutch_bridge.clis.base import Adapter
+
+NAMES = ("pi",)
+
+
+def find_adapter(name: str) -> type[Adapter]:
+    adapter: type[Adapter] = importlib.import_module(f"{__name__}.{name}").ADAPTER
+    return adapter

@@ -1,0 +1,355 @@
+"""Pi, through its RPC mode."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+from typing import Any
+
+from hutch_bridge import layout
+from hutch_bridge.clis.base import Adapter, Facts, Json, Surroundings, new_output
+from hutch_bridge.link import Fault
+
+SCOPE = "@earendil-works"
+PACKAGE = f"{SCOPE}/pi-coding-agent"
+EXTENSION = os.path.join(os.path.dirname(__file__), "pi.mjs")
+HOME = "~/.pi/agent"
+APIS = {
+    "openai-chat": "openai-completions",
+    "anthropic": "anthropic-messages",
+    "openai-responses": "openai-responses",
+    "gemini": "google-generative-ai",
+}
+SETTLES_SINCE = (0, 80, 4)
+CLEARS_QUEUE_SINCE = (0, 84, 4)
+
+
+class Pi(Adapter):
+    facts = Facts(
+        title="Pi",
+        package=PACKAGE,
+        program="pi",
+        version="1.11.0",
+        oldest="0.80.2",
+        node="22.19.0",
+        apis=tuple(APIS),
+        provider=None,
+        pinned_with=(f"{SCOPE}/pi-ai", f"{SCOPE}/pi-agent-core", f"{SCOPE}/pi-tui"),
+        capabilities=frozenset(
+            {
+                *("images", "bash", "steer", "follow_up", "compact", "set_auto_compaction"),
+                *("get_messages", "get_fork_points", "new_session", "clone", "fork", "switch_session"),
+                *("set_model", "cycle_model", "get_available_models"),
+                *("set_thinking_level", "cycle_thinking_level"),
+            }
+        ),
+    )
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self._ids = itertools.count()
+        self._version: tuple[int, ...] = SETTLES_SINCE
+        self._working = False
+        self._will_retry = False
+        self._failure: str | None = None
+        self._tool_output: dict[str, str] = {}
+        self._bash_streamed = False
+
+    async def start(self) -> None:
+        config, model = self.around.config, self.around.config["model"]
+        with open(f"{layout.CLI}/node_modules/{PACKAGE}/package.json", "rb") as file:
+            self._version = tuple(map(int, json.load(file)["version"].split("-")[0].split(".")))
+        self.edit_json(f"{HOME}/settings.json", lambda settings: settings.update(_settings(model)))
+        self.edit_json(f"{HOME}/models.json", lambda models: models.update(providers=_providers(config)))
+        argv = [f"{layout.BIN}/pi", "--mode", "rpc", "--offline", "--no-approve", "--no-themes"]
+        argv += ["--extension", EXTENSION]
+        if model.get("id"):
+            argv += ["--provider", model["provider"], "--model", model["id"]]
+        if model.get("thinking"):
+            argv += ["--thinking", model["thinking"]]
+        if session := self.around.state.get("session"):
+            argv += ["--session", session]
+        self.launch(argv, {})
+        await self._save_session()
+
+    async def prompt(self, message: str, images: list[Json]) -> None:
+        self.around.state.save(queued=[])
+        attached = [{"type": "image", "data": i["data"], "mimeType": i["media_type"]} for i in images]
+        await self._work(message, attached)
+
+    async def mark(self) -> int:
+        return int((await self._ask("get_state"))["messageCount"])
+
+    async def carry_on(self, mark: int) -> bool:
+        messages = await self.get_messages()
+        if len(messages) == mark or not any(message["role"] != "system" for message in messages):
+            return False
+        queued = self.around.state.get("queued", [])
+        last = messages[-1]
+        if last["role"] == "assistant" and last.get("stopReason") == "stop":
+            # The reply was whole; only the news of it may have been lost.
+            if self.around.state.get("replied") != last["timestamp"]:
+                self.emit({"type": "text", "text": _text(last)})
+                self.emit({"type": "reply_end"})
+            for _, message in queued:
+                await self._work(message)
+            return True
+        for behavior, message in queued:
+            await self._ask(behavior, message=message)
+        await self._work("/hutch-continue")
+        return True
+
+    async def bash(self, command: str) -> None:
+        call = {"tool_call_id": f"bash-{os.urandom(6).hex()}", "tool_name": "bash"}
+        self.emit({"type": "tool_start", **call, "args": {"command": command}})
+        self._bash_streamed = False
+        result = await self._ask("bash", command=command)
+        if result["output"] and not self._bash_streamed:
+            self.emit({"type": "text", "text": result["output"]})
+        self.emit({"type": "reply_end"})
+        code = result.get("exitCode")
+        ending = "" if code == 0 else "\nCommand was aborted" if code is None else f"\nExit code {code}"
+        self.emit({"type": "tool_end", **call, "result": result["output"] + ending, "is_error": code != 0})
+
+    async def abort(self) -> None:
+        if self._version >= CLEARS_QUEUE_SINCE:
+            await self._ask("clear_queue")
+        elif self.around.state.get("queued"):
+            await self.stop()  # the only way to make an old Pi forget its queue
+            return
+        await self._ask("abort_bash")
+        await self._ask("abort")
+
+    async def steer(self, message: str) -> bool:
+        return await self._queue("steer", message)
+
+    async def follow_up(self, message: str) -> bool:
+        return await self._queue("follow_up", message)
+
+    async def get_messages(self) -> list[Json]:
+        return list((await self._ask("get_messages"))["messages"])
+
+    async def get_fork_points(self) -> list[Json]:
+        points = (await self._ask("get_fork_messages"))["messages"]
+        return [{"entry_id": point["entryId"], "text": point["text"]} for point in points]
+
+    async def new_session(self) -> Json:
+        return await self._change_session("new_session")
+
+    async def clone(self) -> Json:
+        return await self._change_session("clone")
+
+    async def fork(self, entry_id: str) -> Json:
+        return await self._change_session("fork", entryId=entry_id)
+
+    async def switch_session(self, session: str) -> Json:
+        if not os.path.isfile(session):  # Pi would start an empty one in silence
+            raise FileNotFoundError(2, "no such session", session)
+        return await self._change_session("switch_session", sessionPath=session)
+
+    async def compact(self, instructions: str | None) -> Json:
+        result = await self._ask("compact", **({"customInstructions": instructions} if instructions else {}))
+        return {"summary": result["summary"], "tokens_before": result["tokensBefore"]}
+
+    async def set_auto_compaction(self, enabled: bool) -> None:
+        await self._ask("set_auto_compaction", enabled=enabled)
+
+    async def set_model(self, provider: str, model: str) -> Json:
+        return _model(await self._ask("set_model", provider=provider, modelId=model))
+
+    async def cycle_model(self) -> Json | None:
+        result = await self._ask("cycle_model")
+        return _model(result["model"]) if result else None
+
+    async def get_available_models(self) -> list[Json]:
+        models = (await self._ask("get_available_models"))["models"]
+        return [_model(model) for model in models if model["provider"] in self.around.config["providers"]]
+
+    async def set_thinking_level(self, level: str) -> str:
+        await self._ask("set_thinking_level", level=level)
+        return str((await self._ask("get_state"))["thinkingLevel"])
+
+    async def cycle_thinking_level(self) -> str | None:
+        result = await self._ask("cycle_thinking_level")
+        return str(result["level"]) if result else None
+
+    def handle(self, message: Json) -> None:
+        kind = message.get("type")
+        if kind == "message_update":
+            update = message["assistantMessageEvent"]
+            if update["type"] in ("text_delta", "thinking_delta") and update["delta"]:
+                self.emit({"type": update["type"][: -len("_delta")], "text": update["delta"]})
+        elif kind == "response":
+            self.fulfil(message.get("id", ""), message)
+        elif kind == "message_end" and message["message"]["role"] == "assistant":
+            self._reply_ended(message["message"])
+        elif kind in ("tool_execution_start", "tool_execution_update", "tool_execution_end"):
+            self._tool_changed(message)
+        elif kind == "bash_execution_update":
+            self._bash_streamed = True
+            self.emit({"type": "text", "text": message["delta"]})
+        elif kind == "auto_retry_start":
+            self.emit({"type": "retry", "reason": message.get("errorMessage", "")})
+        elif kind == "queue_update":
+            queued = [["steer", text] for text in message["steering"]]
+            self.around.state.save(queued=queued + [["follow_up", text] for text in message["followUp"]])
+        elif kind == "extension_ui_request" and message["method"] in ("select", "confirm", "input", "editor"):
+            self._decline(message)
+        else:
+            self._run_changed(message)
+
+    def _reply_ended(self, reply: Json) -> None:
+        failed = reply.get("stopReason") == "error"
+        self._failure = (reply.get("errorMessage") or "the model call failed") if failed else None
+        if not failed and _text(reply):
+            self.emit({"type": "reply_end"})
+        if reply.get("stopReason") == "stop":
+            self.around.journal.flush()
+            self.around.state.save(replied=reply["timestamp"])
+
+    def _tool_changed(self, message: Json) -> None:
+        call_id = message["toolCallId"]
+        call = {"tool_call_id": call_id, "tool_name": message["toolName"]}
+        if message["type"] == "tool_execution_start":
+            self.emit({"type": "tool_start", **call, "args": message.get("args") or {}})
+        elif message["type"] == "tool_execution_update":
+            output = _text(message.get("partialResult") or {})
+            added = new_output(self._tool_output.get(call_id, ""), output)
+            self._tool_output[call_id] = output
+            if added:
+                self.emit({"type": "tool_update", **call, "partial_result": added})
+        else:
+            self._tool_output.pop(call_id, None)
+            result = _text(message.get("result") or {})
+            self.emit({"type": "tool_end", **call, "result": result, "is_error": bool(message["isError"])})
+
+    def _run_changed(self, message: Json) -> None:
+        kind = message.get("type")
+        if kind == "agent_start":
+            self._will_retry = False
+        elif kind in ("agent_end", "compaction_end"):
+            self._will_retry = bool(message.get("willRetry"))
+        elif kind == "auto_retry_end":
+            self._will_retry = False
+        if kind == "compaction_end" and message.get("result"):
+            result = message["result"]
+            facts = {"summary": result["summary"], "tokens_before": result["tokensBefore"]}
+            self.emit({"type": "compaction", "reason": message["reason"], **facts})
+        if kind == ("agent_settled" if self._version >= SETTLES_SINCE else "agent_end"):
+            self._working = self._version < SETTLES_SINCE
+            self.fulfil("settled")
+
+    def _decline(self, question: Json) -> None:
+        """An extension's dialog has no one to answer it, and would wait for ever."""
+        self.emit({"type": "custom", "name": "question_declined", "data": {"title": question.get("title")}})
+        answer = {"type": "extension_ui_response", "id": question["id"], "cancelled": True}
+        self._declining = asyncio.ensure_future(self.send(answer))
+
+    async def _work(self, message: str, images: list[Json] | None = None) -> None:
+        self._failure, self._working = None, True
+        settled = self.expect("settled")
+        try:
+            answer = await self._ask("prompt", message=message, images=images or [])
+            # An extension's command may start no run, and an old Pi never says that it has settled.
+            handled = answer and answer.get("disposition") == "handled"
+            if handled or self._version < SETTLES_SINCE:
+                await asyncio.wait([settled], timeout=0.25)
+                await self._poll_until_idle()
+            else:
+                await settled
+        finally:
+            self._working = False
+        if self._failure:
+            raise Fault("model", self._failure)
+
+    async def _poll_until_idle(self) -> None:
+        while True:
+            state = await self._ask("get_state")
+            if not (state["isStreaming"] or state["isCompacting"] or self._will_retry):
+                return
+            await asyncio.wait([self.expect("settled")], timeout=0.25)
+
+    async def _queue(self, behavior: str, message: str) -> bool:
+        """False if the run ended first: an idle Pi would hold the message back until the next prompt."""
+        if not self._working:
+            return False
+        await self._ask(behavior, message=message)
+        if self._working or self._version < CLEARS_QUEUE_SINCE:
+            return True
+        return not any((await self._ask("clear_queue")).values())
+
+    async def _change_session(self, command: str, **arguments: Any) -> Json:
+        previous = self.around.state.get("session")
+        result = await self._ask(command, **arguments)
+        if result.get("cancelled"):
+            raise Fault("cli", f"one of Pi's extensions cancelled {command}")
+        # Each session remembers a model of its own, but the host's choice stands.
+        model = self.around.config["model"]
+        with contextlib.suppress(Fault):
+            if model.get("id"):
+                await self.set_model(model["provider"], model["id"])
+            if model.get("thinking"):
+                await self.set_thinking_level(model["thinking"])
+        return {"session": await self._save_session(), "previous": previous, "text": result.get("text")}
+
+    async def _save_session(self) -> str:
+        session = str((await self._ask("get_state"))["sessionFile"])
+        self.around.state.save(session=session)
+        return session
+
+    async def _ask(self, command: str, /, **arguments: Any) -> Any:
+        key = str(next(self._ids))
+        answered = self.expect(key)
+        await self.send({"id": key, "type": command, **arguments})
+        answer = await answered
+        if not answer["success"]:
+            raise Fault("cli", f"Pi refused {command}: {answer.get('error')}")
+        return answer.get("data")
+
+
+def _settings(model: Json) -> Json:
+    return {
+        "httpIdleTimeoutMs": 0,  # a parked call waits for as long as the host is away
+        "cacheWarming": "off",  # or an idle Pi would go on making calls that cost money
+        "defaultProvider": model["provider"],
+        "compaction": {"enabled": model.get("auto_compaction", True)},
+        "retry": {"enabled": True, "maxRetries": 5, "baseDelayMs": 1000},
+    }
+
+
+def _providers(config: Json) -> Json:
+    model = config["model"]
+    window = {"contextWindow": model["context_window"]} if model.get("context_window") else {}
+    providers = {}
+    for name, route in config["providers"].items():
+        key = f"sk-ant-oat-{layout.PLACEHOLDER_KEY}" if route.get("oauth") else layout.PLACEHOLDER_KEY
+        provider: Json = {"baseUrl": route["url"], "apiKey": key}
+        if route.get("models"):
+            traits = {"reasoning": True, "input": ["text", "image"], **window}
+            provider["api"] = APIS[route["api"]]
+            provider["models"] = [{"id": model_id, **traits} for model_id in route["models"]]
+            if route["api"] == "openai-chat":
+                provider["compat"] = {"supportsDeveloperRole": False}
+        elif window and name == model["provider"] and model.get("id"):
+            provider["modelOverrides"] = {model["id"]: window}
+        providers[name] = provider
+    return providers
+
+
+def _model(model: Json) -> Json:
+    return {
+        "provider": model["provider"],
+        "id": model["id"],
+        "name": model.get("name") or model["id"],
+        "context_window": model.get("contextWindow"),
+    }
+
+
+def _text(message: Json) -> str:
+    return "".join(part["text"] for part in message.get("content") or [] if part.get("type") == "text")
+
+
+ADAPTER = Pi

@@ -1,0 +1,71 @@
+"""Reading and writing single files, with the rights of the sandbox's user."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from typing import Any
+
+from hutch_bridge import wire
+from hutch_bridge.link import Channel
+from hutch_bridge.place import Place
+
+
+async def describe(place: Place, channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
+    """The absolute path, its mode, and whether it is a `folder`, a `file` or `missing`."""
+    path = os.path.normpath(place.path(request["path"]))
+    kind = "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else "missing"
+    return {"path": path, "kind": kind, "mode": os.stat(path).st_mode if os.path.exists(path) else 0}
+
+
+async def read(place: Place, channel: Channel, request: dict[str, Any]) -> None:
+    path = place.path(request["path"])
+    with place.user.file_access():
+        # Opening a FIFO would otherwise hang the whole bridge.
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        status = os.fstat(fd)
+        _require_file(path, status)
+        if status.st_size > request.get("limit", status.st_size):
+            raise OSError(errno.EFBIG, "too large", path)
+        while chunk := os.read(fd, wire.MAX_PAYLOAD):
+            await channel.write(chunk)
+    finally:
+        os.close(fd)
+
+
+async def write(place: Place, channel: Channel, request: dict[str, Any]) -> None:
+    """Write beside the file, then rename: a transfer that breaks leaves the old content whole."""
+    path = os.path.realpath(place.path(request["path"]))
+    draft = os.path.join(os.path.dirname(path), f".hutch-{os.urandom(6).hex()}")
+    mode = request.get("mode")
+    try:
+        with place.user.file_access():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            old = os.stat(path) if os.path.exists(path) else None
+            if old:
+                _require_file(path, old)
+            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        with open(fd, "wb") as file:
+            if old:
+                os.fchown(fd, old.st_uid, old.st_gid)
+                os.fchmod(fd, stat.S_IMODE(old.st_mode))
+            if mode is not None:
+                os.fchmod(fd, mode)
+            async for chunk in channel.chunks():
+                file.write(chunk)
+        with place.user.file_access():
+            os.replace(draft, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def _require_file(path: str, status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        code = errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL
+        raise OSError(code, os.strerror(code), path)

@@ -1,0 +1,59 @@
+"""Just enough HTTP/1.1 for the bridge's loopback listeners."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import NamedTuple
+
+CHUNK = 128 * 1024
+
+
+class Head(NamedTuple):
+    method: str
+    target: str
+    headers: dict[str, str]
+
+
+async def read_head(reader: asyncio.StreamReader) -> Head:
+    """Raises ValueError for what is not HTTP, and IncompleteReadError when the client has gone."""
+    first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").strip().split("\r\n")
+    method, target, _ = first.split(" ")
+    headers: dict[str, str] = {}
+    for line in lines:
+        name, value = (part.strip() for part in line.split(":", 1))
+        name = name.lower()
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return Head(method, target, headers)
+
+
+async def read_body(
+    head: Head, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> AsyncIterator[bytes]:
+    if head.headers.pop("expect", "").lower() == "100-continue":
+        writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    chunked = "chunked" in head.headers.get("transfer-encoding", "").lower()
+    while True:
+        if chunked:
+            size = int((await reader.readline()).split(b";")[0], 16)
+        else:
+            size = int(head.headers.get("content-length", 0))
+        for start in range(0, size, CHUNK):
+            yield await reader.readexactly(min(CHUNK, size - start))
+        if not chunked:
+            return
+        await reader.readline()
+        if size == 0:
+            return
+
+
+def response_head(status: int, headers: Iterable[Sequence[str]]) -> bytes:
+    lines = [f"HTTP/1.1 {status} ", *(f"{name}: {value}" for name, value in headers), "", ""]
+    return "\r\n".join(lines).encode("latin-1", "replace")
+
+
+def refusal(status: int, reason: str) -> bytes:
+    """A whole plain-text response, after which the connection must be closed."""
+    body = f"hutch: {reason}\n".encode()
+    headers = [("content-type", "text/plain"), ("content-length", str(len(body))), ("connection", "close")]
+    return response_head(status, headers) + body

@@ -1,0 +1,147 @@
+"""Events that the host has not stored yet, each at a position: (boot, n).
+
+They are sent from memory, and kept in a file in case the bridge dies. The boot number always exceeds the
+last one that the host has seen, so a file that lost its tail cannot make new events look like old ones.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import time
+from collections import deque
+from typing import Any
+
+from hutch_bridge.link import Channel
+from hutch_bridge.state import replace_file
+
+MAX_TEXT = 1024 * 1024
+MAX_EVENT = 8 * MAX_TEXT
+MAX_BACKLOG = 8 * 1024 * 1024
+BATCH = 256 * 1024
+
+Position = tuple[int, int]
+log = logging.getLogger("hutch.bridge")
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+class Journal:
+    def __init__(self, path: str, stored: Position) -> None:
+        self._path = path
+        self._entries = _read(path)
+        self._backlog = sum(len(line) for _, line in self._entries)
+        self.head: Position = (max(stored, *(at for at, _ in self._entries), (0, 0))[0] + 1, 0)
+        self._last = self._entries[-1][0] if self._entries else (0, 0)
+        self._unwritten: list[bytes] = []
+        self._file_size = 0
+        self._changed = asyncio.Event()
+        self._drop(stored)
+        self._rewrite()
+
+    @property
+    def last(self) -> Position:
+        """The position that the host must reach to have every event so far."""
+        self.flush()
+        return self._last
+
+    def append(self, event: dict[str, Any]) -> None:
+        # Live output is the one kind of event that can be spared, and sparing it keeps the tool running.
+        if self._backlog > MAX_BACKLOG // 2 and event["type"] == "tool_update":
+            return
+        self._last = self.head = (self.head[0], self.head[1] + 1)
+        event["time"] = time.time()
+        line = _encode(self.head, event)
+        self._entries.append((self.head, line))
+        self._backlog += len(line)
+        if not self._unwritten:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._unwritten.append(line)
+
+    async def room(self) -> None:
+        """Wait while the host is too far behind."""
+        while self._backlog > MAX_BACKLOG:
+            await self._change()
+
+    async def serve(self, channel: Channel, stored: list[int]) -> None:
+        """Send one batch at a time. What gathers while the host stores it becomes the next batch."""
+        while True:
+            self._drop((stored[0], stored[1]))
+            while not self._entries:
+                await self._change()
+            self.flush()
+            lines, size = [], 0
+            for _, line in self._entries:
+                lines.append(line)
+                size += len(line)
+                if size > BATCH:
+                    break
+            await channel.send_json(b"[" + b",".join(lines) + b"]")
+            stored = await channel.receive()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    def _drop(self, stored: Position) -> None:
+        while self._entries and self._entries[0][0] <= stored:
+            self._backlog -= len(self._entries.popleft()[1])
+        if self._file_size > 2 * self._backlog + BATCH:
+            self._rewrite()
+        self._changed.set()
+
+    def flush(self) -> None:
+        if not self._unwritten:
+            return
+        # Each write starts a line, so one that a full disk cut short spoils no other.
+        content, self._unwritten = b"\n" + b"\n".join(self._unwritten), []
+        self._file_size += len(content)
+        self._changed.set()
+        try:
+            with open(self._path, "ab", buffering=0) as file:
+                file.write(content)
+        except OSError as error:
+            log.warning("the journal is kept in memory only: %s", error)
+
+    def _rewrite(self) -> None:
+        self._unwritten = []
+        self._file_size = self._backlog
+        try:
+            replace_file(self._path, b"\n".join(line for _, line in self._entries))
+        except OSError as error:
+            log.warning("the journal could not be trimmed: %s", error)
+
+
+def _read(path: str) -> deque[tuple[Position, bytes]]:
+    entries: deque[tuple[Position, bytes]] = deque()
+    try:
+        with open(path, "rb") as file:
+            for line in file:
+                try:
+                    boot, n, _ = json.loads(line)
+                except ValueError:
+                    continue
+                if not entries or (boot, n) > entries[-1][0]:
+                    entries.append(((boot, n), line.strip()))
+    except FileNotFoundError:
+        pass
+    return entries
+
+
+def _encode(position: Position, event: dict[str, Any]) -> bytes:
+    line = _to_json([*position, event])
+    if len(line) > MAX_TEXT:
+        line = _to_json([*position, _cut(event)])
+    if len(line) > MAX_EVENT:
+        line = _to_json([*position, _cut({**event, "args": {"cut": _to_json(event.get("args"))}})])
+    return line.encode(errors="replace")
+
+
+def _cut(value: Any) -> Any:
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        return f"{value[:MAX_TEXT]}\n[cut: {len(value) - MAX_TEXT:,} more characters]"
+    if isinstance(value, dict):
+        return {key: _cut(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_cut(item) for item in value]
+    return value

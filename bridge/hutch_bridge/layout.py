@@ -1,0 +1,26 @@
+"""Where hutch's own parts live in a sandbox."""
+
+ROOT = "/opt/hutch"
+BIN = f"{ROOT}/bin"
+CLI = f"{ROOT}/cli"
+CA_BUNDLE = f"{ROOT}/ca.pem"
+SKILLS = f"{ROOT}/skills"
+STATE = "/var/lib/hutch"
+CACHE = "/var/cache/hutch"
+
+# A link to Python under another name, so that an agent's `pkill python` spares the bridge.
+INTERPRETER = f"{BIN}/hutch-bridge"
+NODE = f"{BIN}/node"
+
+SOCKET = "\0hutch-bridge"
+HOST_PORT = 61080
+HOST_URL = f"http://127.0.0.1:{HOST_PORT}"
+PLACEHOLDER_KEY = "hutch-placeholder"
+
+
+def command(module: str) -> list[str]:
+    """The command line that runs `main` in one of the bridge's modules."""
+    # Without the `None`, asyncio loads OpenSSL, which the bridge never uses, at a cost of 4 MB and 10 ms.
+    setup = f"import sys; sys.path.append('{ROOT}'); sys.modules['ssl'] = None"
+    start = f"{setup}; from hutch_bridge.{module} import main; main()"
+    return [INTERPRETER, "-I", "-S", "-X", "utf8", "-c", start]

@@ -1,0 +1,219 @@
+"""Child processes: starting them, reading them without blocking, and ending all that they started."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hutch_bridge.users import User
+
+# Descendants inherit this variable, which finds those that have left the session and lost their parent.
+JOB = "HUTCH_JOB"
+CHUNK = 128 * 1024
+LARGEST_PIPE = 1024 * 1024
+
+_running: set[Process] = set()
+
+
+def reap() -> None:
+    """The SIGCHLD handler."""
+    for process in list(_running):
+        code = process._child.poll()
+        if code is not None:
+            _running.discard(process)
+            process.returncode = code
+            process._exited.set()
+            for output in (process.stdout, process.stderr):
+                output._ready.set()
+
+
+class Output:
+    """A process's output. It ends when the process does, even if a background child still holds it."""
+
+    def __init__(self, process: Process, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._process = process
+        self._fd = fd
+        self._ready = asyncio.Event()
+        self._left_after_exit = LARGEST_PIPE
+
+    async def read(self) -> bytes:
+        loop = asyncio.get_running_loop()
+        while self._fd >= 0 and self._left_after_exit > 0:
+            if self._process.returncode is None:
+                self._ready.clear()
+                loop.add_reader(self._fd, self._ready.set)
+                try:
+                    await self._ready.wait()
+                finally:
+                    loop.remove_reader(self._fd)
+            chunk = _read(self._fd)
+            if self._process.returncode is not None:
+                self._left_after_exit -= len(chunk) if chunk else LARGEST_PIPE
+            if chunk is not None:
+                return chunk
+        return b""
+
+    def discard(self) -> None:
+        """Drop whatever else is written. Closing the pipe would kill a background child with SIGPIPE."""
+        fd, self._fd = self._fd, -1
+        loop = asyncio.get_running_loop()
+
+        def drain() -> None:
+            if _read(fd) == b"":
+                loop.remove_reader(fd)
+                os.close(fd)
+
+        if fd >= 0:
+            loop.add_reader(fd, drain)
+
+
+def _read(fd: int) -> bytes | None:
+    try:
+        return os.read(fd, CHUNK)
+    except BlockingIOError:
+        return None
+    except OSError:  # how a terminal says that its last user has gone
+        return b""
+
+
+class Process:
+    """A child in a session of its own. With `terminal`, its three streams are one pseudo-terminal."""
+
+    def __init__(
+        self, argv: Sequence[str], *, cwd: str, env: Mapping[str, str], user: User, terminal: bool = False
+    ) -> None:
+        self.returncode: int | None = None
+        self._user = user
+        self._job = os.urandom(8).hex()
+        self._exited = asyncio.Event()
+        options: dict[str, Any] = {}
+        if user.uid != os.geteuid():  # naming a user costs a full fork
+            options.update(user=user.uid, group=user.gid, extra_groups=user.groups)
+        if terminal:
+            self._stdin, inner = os.openpty()
+            os.fchown(inner, user.uid, -1)
+            stdout, child_in, child_out = os.dup(self._stdin), inner, os.dup(inner)
+            options.update(preexec_fn=_adopt_terminal)
+        else:
+            (child_in, self._stdin), (stdout, child_out) = os.pipe(), os.pipe()
+        stderr, child_err = os.pipe()
+        try:
+            self._child = subprocess.Popen(
+                argv,
+                stdin=child_in,
+                stdout=child_out,
+                stderr=child_out if terminal else child_err,
+                cwd=cwd,
+                env={**env, JOB: self._job},
+                start_new_session=True,
+                **options,
+            )
+        except BaseException:
+            _close(self._stdin, stdout, stderr)
+            raise
+        finally:
+            _close(child_in, child_out, child_err)
+        os.set_blocking(self._stdin, False)
+        self.pid = self._child.pid
+        self.stdout, self.stderr = Output(self, stdout), Output(self, stderr)
+        self._writing = asyncio.Lock()
+        _running.add(self)
+
+    async def wait(self) -> int:
+        """The exit code, or minus the signal that killed it."""
+        await self._exited.wait()
+        assert self.returncode is not None
+        return self.returncode
+
+    async def write(self, data: bytes) -> None:
+        """Write to its input. What it will no longer read is dropped."""
+        loop = asyncio.get_running_loop()
+        rest = memoryview(data)
+        async with self._writing:
+            while rest and self._stdin >= 0:
+                try:
+                    rest = rest[os.write(self._stdin, rest) :]
+                except BlockingIOError:
+                    self._writable = asyncio.Event()
+                    loop.add_writer(self._stdin, self._writable.set)
+                    try:
+                        await self._writable.wait()
+                    finally:
+                        if self._stdin >= 0:
+                            loop.remove_writer(self._stdin)
+                except OSError:
+                    return
+
+    def close_stdin(self) -> None:
+        fd, self._stdin = self._stdin, -1
+        if fd >= 0:
+            if asyncio.get_running_loop().remove_writer(fd):
+                self._writable.set()
+            os.close(fd)
+
+    def resize(self, rows: int, columns: int) -> None:
+        import fcntl
+        import struct
+        import termios
+
+        fcntl.ioctl(self._stdin, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+    def send_signal(self, number: int) -> None:
+        """Signal the process alone."""
+        if self.returncode is None:
+            os.kill(self.pid, number)
+
+    def kill_all(self, number: int = signal.SIGKILL) -> None:
+        """Signal the process and everything that it started."""
+        signalled: set[int] = set()
+        # Some may fork while the list is being made.
+        for _ in range(20):
+            found = self._family() - signalled
+            for pid in found:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            if not found or number != signal.SIGKILL:
+                return
+            signalled |= found
+
+    def release(self) -> None:
+        """Let go of its streams."""
+        self.close_stdin()
+        self.stdout.discard()
+        self.stderr.discard()
+
+    def _family(self) -> set[int]:
+        mark = f"{JOB}={self._job}".encode()
+        family, parents = set(), {}
+        with self._user.file_access():
+            for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+                with contextlib.suppress(OSError):
+                    with open(f"/proc/{pid}/stat", "rb") as file:
+                        _, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+                    parents[pid] = int(parent)
+                    if int(session) == self.pid:
+                        family.add(pid)
+                    with open(f"/proc/{pid}/environ", "rb") as file:
+                        if mark in file.read():
+                            family.add(pid)
+        while children := {pid for pid, parent in parents.items() if parent in family} - family:
+            family |= children
+        return family
+
+
+def _adopt_terminal() -> None:
+    import fcntl
+    import termios
+
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def _close(*fds: int) -> None:
+    for fd in fds:
+        os.close(fd)

@@ -1,0 +1,32 @@
+"""What the host runs with the engine's exec call: it hands its two streams to the bridge.
+
+No byte of the link passes through this process. It stays only because the engine ends the stream when
+it exits. It imports the C socket module alone, which starts several times sooner than the full one.
+"""
+
+import _socket
+import os
+import sys
+import time
+
+from hutch_bridge import layout
+
+PATIENCE = 30
+
+
+def main() -> None:
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        bridge = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        if bridge.connect_ex(layout.SOCKET) == 0:
+            break
+        bridge.close()
+        if time.monotonic() > deadline:
+            sys.exit(f"the bridge did not start listening within {PATIENCE} s")
+        time.sleep(0.002)
+    streams = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (0, 1))
+    bridge.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
+    os.dup2(bridge.fileno(), 0)
+    os.dup2(2, 1)
+    # `cat` waits for the bridge to hang up in a tenth of Python's memory.
+    os.execvp("cat", ["hutch-relay"])

@@ -1,0 +1,100 @@
+"""The one way for a sandbox to ask the host: an HTTP request, carried to the owner.
+
+With no owner the request is parked. One that loses its owner before any reply goes to the next owner.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from typing import Any, Callable
+
+from hutch_bridge import http, layout
+from hutch_bridge.hosts import Hosts
+from hutch_bridge.journal import Position
+from hutch_bridge.link import Channel, Fault, LinkLost
+
+MAX_BODY = 128 * 1024 * 1024
+
+
+class Requests:
+    def __init__(self, hosts: Hosts, last_event: Callable[[], Position]) -> None:
+        self._hosts = hosts
+        self._last_event = last_event
+
+    async def listen(self) -> asyncio.AbstractServer:
+        loop = asyncio.get_running_loop()
+        return await loop.create_server(lambda: _Connection(self._serve), "127.0.0.1", layout.HOST_PORT)
+
+    async def send(self, head: http.Head, body: list[bytes]) -> tuple[Channel, dict[str, Any]]:
+        """Return the reply's status and headers, and the channel that its body comes on."""
+        # The id stays the same on a second delivery, so the host can tell it from a new request.
+        request = {**head._asdict(), "id": os.urandom(12).hex(), "size": sum(map(len, body))}
+        while True:
+            owner = await self._hosts.wait_for_owner()
+            with contextlib.suppress(LinkLost), contextlib.ExitStack() as stack:
+                channel = await owner.open("http", {**request, "after": self._last_event()})
+                stack.enter_context(channel)
+                for chunk in body:
+                    await channel.write(chunk)
+                await channel.write_eof()
+                reply = await channel.receive()
+                if reply is None:
+                    raise Fault("closed", "the host gave no reply")
+                stack.pop_all()
+                return channel, reply
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            while True:
+                await self._exchange(reader, writer)
+        except (asyncio.IncompleteReadError, asyncio.LimitOverrunError, ValueError, OSError, Fault, LinkLost):
+            pass  # A reply that stops short makes the CLI retry; left open, it would hang.
+        finally:
+            writer.close()
+
+    async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        head = await http.read_head(reader)
+        body, size = [], 0
+        async for chunk in http.read_body(head, reader, writer):
+            size += len(chunk)
+            if size <= MAX_BODY:
+                body.append(chunk)
+        try:
+            if size > MAX_BODY:
+                raise Fault("large", f"a request can hold at most {MAX_BODY >> 20} MiB")
+            channel, reply = await self.send(head, body)
+        except Fault as fault:
+            writer.write(http.refusal(413 if fault.code == "large" else 502, fault.message))
+            raise
+        body.clear()
+        with channel:
+            if head.method == "HEAD" or reply["status"] in (204, 304):
+                writer.write(http.response_head(reply["status"], reply["headers"]))
+                return
+            headers = [*reply["headers"], ("transfer-encoding", "chunked")]
+            writer.write(http.response_head(reply["status"], headers))
+            async for chunk in channel.chunks():
+                writer.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+                await writer.drain()
+            writer.write(b"0\r\n\r\n")
+        if head.headers.get("connection", "").lower() == "close":
+            raise ConnectionAbortedError
+
+
+class _Connection(asyncio.StreamReaderProtocol):
+    """Stops serving the moment the client goes, so that an aborted or parked call is not paid for."""
+
+    def __init__(self, serve: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Any]) -> None:
+        def start(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._serving = asyncio.ensure_future(serve(reader, writer))
+
+        super().__init__(asyncio.StreamReader(limit=http.CHUNK), start)
+
+    def eof_received(self) -> bool:
+        return False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(None)
+        self._serving.cancel()

@@ -1,0 +1,159 @@
+"""Keeps the CLI up, and takes it through runs: one message in, one outcome out.
+
+A run has an id, and asking for it twice is harmless: the host joins one that is going, gets the outcome
+of one that has ended, and carries on one that was cut off. That is all that recovery needs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+from typing import Any
+
+from hutch_bridge import layout
+from hutch_bridge.clis import find_adapter
+from hutch_bridge.clis.base import Adapter, Surroundings
+from hutch_bridge.link import Fault
+
+START_TIMEOUT = 120
+ABORT_TIMEOUT = 10
+LOW_DISK = 1024 * 1024
+
+
+class Runs:
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._around = surroundings
+        self._cli: Adapter | None = None
+        self._started_with: dict[str, Any] = {}
+        self._starting = asyncio.Lock()
+        self._conversation = asyncio.Lock()
+        self._id: str | None = None
+        self._task: asyncio.Task[dict[str, Any]] | None = None
+        self._aborted: str | None = None
+        self._last_death = ""
+
+    @property
+    def running(self) -> bool:
+        return self._task is not None and not self._task.done()
+
+    async def refresh(self) -> None:
+        """Have the CLI up with the current configuration. A busy one gets it before its next run."""
+        if not self._conversation.locked():
+            async with self._conversation:
+                await self._ready(restart_if_stale=True)
+
+    async def run(self, request: dict[str, Any]) -> dict[str, Any]:
+        if self.running and self._id != request["id"]:
+            await self.abort(self._id)
+        if not self.running:
+            self._id, self._task = request["id"], asyncio.ensure_future(self._run(request))
+        assert self._task
+        outcome = await asyncio.shield(self._task)
+        return {**outcome, "last_event": self._around.journal.last}
+
+    async def abort(self, run: str | None) -> bool:
+        """Stop a run, whether or not it has arrived yet, and say whether it was going."""
+        self._aborted = run or self._id
+        task = self._task
+        if not task or task.done() or self._aborted != self._id:
+            return False
+        deadline = asyncio.get_running_loop().time() + ABORT_TIMEOUT
+        # A CLI ignores an abort that comes just before it starts work, so it is told until it stops.
+        while not task.done():
+            cli = self._cli if self._cli and self._cli.alive and not self._starting.locked() else None
+            if cli and asyncio.get_running_loop().time() > deadline:
+                cli.kill()
+            elif cli:
+                with contextlib.suppress(Fault, asyncio.TimeoutError):
+                    await asyncio.wait_for(cli.abort(), ABORT_TIMEOUT)
+            await asyncio.wait([task], timeout=0.25)
+        return True
+
+    async def call(self, method: str, arguments: dict[str, Any]) -> Any:
+        adapter = find_adapter(self._around.config["cli"])
+        if method not in adapter.facts.capabilities:
+            raise Fault("unsupported", f"{adapter.facts.title} does not support {method}")
+        if method not in adapter.BETWEEN_RUNS:
+            return await getattr(await self._ready(), method)(**arguments)
+        async with self._conversation:
+            return await getattr(await self._ready(restart_if_stale=True), method)(**arguments)
+
+    async def stop(self) -> None:
+        """Let an idle CLI save its state. A busy one is left as a crash would leave it, to be carried on."""
+        if self._cli and not self.running:
+            await self._cli.stop()
+
+    async def _run(self, request: dict[str, Any]) -> dict[str, Any]:
+        state = self._around.state
+        saved = state.get("run", {})
+        begun = saved if saved.get("id") == request["id"] else None
+        if begun and "outcome" in begun:
+            return dict(begun["outcome"])
+        try:
+            async with self._conversation:
+                await self._drive(request, begun)
+            outcome: dict[str, Any] = {"status": "done"}
+        except (Fault, OSError) as error:
+            fault = _explain(error)
+            if fault.code == "cli_killed" and self._aborted != request["id"]:
+                self._last_death = fault.message
+                return {"status": "killed", "message": fault.message}
+            outcome = {"status": "failed", "code": fault.code, "message": fault.message}
+        if self._aborted == request["id"]:
+            outcome = {"status": "aborted"}
+        self._around.tools_running.clear()
+        self._around.journal.flush()
+        with contextlib.suppress(OSError):  # on a full disk, the outcome must still reach the host
+            state.save(run={"id": request["id"], "outcome": outcome})
+        return outcome
+
+    async def _drive(self, request: dict[str, Any], begun: dict[str, Any] | None) -> None:
+        if self._aborted == request["id"]:
+            return
+        if begun:
+            reason = self._last_death or request.get("cause") or "the sandbox was stopped"
+            self._last_death = ""
+            self._around.tools_running.clear()
+            self._around.emit({"type": "interrupted", "reason": reason})
+            if "command" in request:
+                raise Fault("interrupted", f"the command was cut off, and is not run again: {reason}")
+        cli = await self._ready(restart_if_stale=True)
+        if begun and await cli.carry_on(begun["mark"]):
+            return
+        self._around.state.save(run={"id": request["id"], "mark": await cli.mark()})
+        if self._aborted == request["id"]:
+            return
+        if "command" in request:
+            await cli.bash(request["command"])
+        else:
+            await cli.prompt(request["message"], request.get("images", []))
+
+    async def _ready(self, *, restart_if_stale: bool = False) -> Adapter:
+        async with self._starting:
+            # The model changes without a restart.
+            wanted = {**self._around.config, "model": None}
+            if self._cli and self._cli.alive:
+                if wanted == self._started_with or not restart_if_stale:
+                    return self._cli
+                await self._cli.stop()
+            self._started_with = wanted
+            cli = self._cli = find_adapter(self._around.config["cli"])(self._around)
+            try:
+                await asyncio.wait_for(cli.start(), START_TIMEOUT)
+            except BaseException as error:
+                cli.kill()
+                self._cli = None
+                if isinstance(error, asyncio.TimeoutError):
+                    raise Fault("cli", f"{cli.facts.title} gave no answer in {START_TIMEOUT} s") from None
+                raise _explain(error) if isinstance(error, (Fault, OSError)) else error from None
+            return cli
+
+
+def _explain(error: Fault | OSError) -> Fault:
+    """A CLI on a full disk fails in many ways, and few of them say so."""
+    disk = os.statvfs(layout.STATE)
+    if getattr(error, "errno", None) == errno.ENOSPC or disk.f_bavail * disk.f_frsize < LOW_DISK:
+        return Fault("disk_full", f"the sandbox's disk is full; free some space and try again ({error})")
+    return error if isinstance(error, Fault) else Fault("cli", str(error))
