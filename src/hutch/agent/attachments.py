@@ -1,0 +1,36 @@
+"""Pictures attached to a prompt."""
+
+from __future__ import annotations
+
+import base64
+import os
+import re
+from pathlib import Path
+
+from hutch.errors import UsageError
+
+MAX_IMAGE = 20 * 1024 * 1024
+MEDIA_TYPES = {
+    rb"\x89PNG": "image/png",
+    rb"\xff\xd8\xff": "image/jpeg",
+    rb"GIF8": "image/gif",
+    rb"RIFF....WEBP": "image/webp",
+}
+
+ImageSource = bytes | str | os.PathLike[str]
+
+
+def encode_image(source: ImageSource) -> dict[str, str]:
+    """An image, given as its bytes or its path on the host, in the form that the bridge takes."""
+    name = "an image" if isinstance(source, bytes) else os.fspath(source)
+    if not isinstance(source, bytes):
+        with Path(source).open("rb") as file:
+            source = file.read(MAX_IMAGE + 1)
+    media_type = next(
+        (kind for start, kind in MEDIA_TYPES.items() if re.match(start, source, re.DOTALL)), None
+    )
+    if not media_type:
+        raise UsageError(f"{name} is not a PNG, JPEG, GIF or WebP")
+    if len(source) > MAX_IMAGE:
+        raise UsageError(f"{name} is over the limit of {MAX_IMAGE >> 20} MiB")
+    return {"media_type": media_type, "data": base64.b64encode(source).decode()}

@@ -1,0 +1,123 @@
+"""Checkpoints: the whole file system at one instant. The CLI's conversation is in it, being files too."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from dataclasses import asdict, dataclass, field
+
+from hutch.agent import config
+from hutch.agent.containers import refresh_bridge
+from hutch.agent.session import Session
+from hutch.agent.turns import Turns, check_message
+from hutch.errors import NotFoundError
+from hutch.events import CheckpointEvent
+from hutch.images import bundles, marks
+from hutch.ledger import Change, Ledger
+from hutch.threads import finish
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    id: int  # from 1, in each sandbox
+    label: str | None
+    seq: int  # the last event before it
+    time: float
+    image: str = field(repr=False)
+    bridge: str = field(repr=False)
+
+
+CheckpointName = Checkpoint | int | str
+
+
+async def list_checkpoints(ledger: Ledger, sandbox: str) -> list[Checkpoint]:
+    """Oldest first."""
+    records = await ledger.records(sandbox, "checkpoint")
+    return sorted((Checkpoint(**record) for record in records.values()), key=lambda saved: saved.id)
+
+
+def container_name(sandbox: str) -> str:
+    return f"hutch-{sandbox}-{os.urandom(2).hex()}"
+
+
+class Checkpoints:
+    def __init__(self, session: Session, turns: Turns) -> None:
+        self._session = session
+        self._turns = turns
+        # Two commits of one container at once can lose files.
+        self._committing = asyncio.Lock()
+
+    async def all(self) -> list[Checkpoint]:
+        return await list_checkpoints(self._session.ledger, self._session.id)
+
+    async def find(self, name: CheckpointName) -> Checkpoint:
+        """By id, or else the newest with that label."""
+        saved = await self.all()
+        if isinstance(name, Checkpoint):
+            found = [checkpoint for checkpoint in saved if checkpoint == name]
+        else:
+            found = [c for c in saved if str(c.id) == str(name)] or [c for c in saved if c.label == name]
+        if not found:
+            known = ", ".join(f"{c.id} ({c.label})" if c.label else str(c.id) for c in saved[-20:]) or "none"
+            raise NotFoundError(f"sandbox {self._session.id} has no checkpoint {name!r}; it has {known}")
+        return found[-1]
+
+    async def save(self, label: str | None) -> Checkpoint:
+        self._session.require_live()
+        async with self._committing:
+            return await finish(self._save(label))
+
+    async def rewind(self, name: CheckpointName, message: str | None) -> Checkpoint:
+        if message is not None:
+            check_message(message)
+        target = await self.find(name)
+        await self._turns.abort()
+        # Whatever needs the sandbox meanwhile waits, and then gets the new container.
+        async with self._committing, self._session.connecting:
+            left = await finish(self._replace_container(target, message))
+        await self._session.configure()
+        return left
+
+    async def _save(self, label: str | None) -> Checkpoint:
+        session = self._session
+        number, seq = session.facts.get("checkpoints", 0) + 1, session.log.last_seq
+        await session.ledger.verify(session.claim)
+        labels = {
+            marks.KIND: "checkpoint",
+            marks.SANDBOX: session.id,
+            marks.LEDGER: await session.ledger.id(),
+        }
+        tag = f"{marks.CHECKPOINTS}:{session.id}-{number}"
+        image = await session.driver.commit(session.facts["container"], tag, labels)
+        saved = Checkpoint(number, label, seq, time.time(), image.id, session.facts["bridge"])
+        event = CheckpointEvent(action="saved", checkpoint=number, label=label)
+        change = Change(records={("checkpoint", str(number)): asdict(saved)})
+        await session.save(event, change=change, checkpoints=number)
+        return saved
+
+    async def _replace_container(self, target: Checkpoint, message: str | None) -> Checkpoint:
+        session, driver = self._session, self._session.driver
+        await session.hang_up()
+        old, has_old = session.facts["container"], await driver.container(session.facts["container"])
+        left = await self._save(f"before rewinding to {target.id}") if has_old else target
+        facts = {
+            "container": container_name(session.id),
+            "image": target.image,
+            "bridge": bundles.bridge_version(),
+        }
+        if message:
+            facts["note"] = f"[You were rewound to this point. A message from your later self:]\n{message}"
+        ledger_id = await session.ledger.id()
+        try:
+            await driver.create(
+                config.blueprint(session.id, ledger_id, session.spec, {**session.facts, **facts})
+            )
+            await refresh_bridge(driver, facts["container"], target.bridge)
+            event = CheckpointEvent(action="rewound", checkpoint=target.id, label=target.label)
+            await session.save(event, change=None, **{"note": None, **facts})
+        except BaseException:
+            await driver.remove(facts["container"])
+            raise
+        await driver.remove(old)
+        return left

@@ -1,0 +1,357 @@
+"""`Agent`: the public face. Each method hands over to the module that has its logic."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from hutch import inventory
+from hutch.agent import opening
+from hutch.agent.attachments import ImageSource, encode_image
+from hutch.agent.checkpoints import Checkpoint, CheckpointName
+from hutch.agent.conversation import CompactResult, ForkPoint, ModelInfo, SessionChange
+from hutch.agent.parts import Parts
+from hutch.agent.work import Applied
+from hutch.errors import UsageError
+from hutch.events import Event, Usage
+from hutch.images.build import OnProgress
+from hutch.sandbox import Sandbox
+from hutch.spec import AgentSpec, SpecSource
+from hutch.turn import Turn
+
+MAX_IMAGES_BYTES = 100 * 1024 * 1024
+
+
+class Opening(Coroutine[Any, Any, "Agent"]):
+    """An agent on its way. Await it, or use it in `async with`."""
+
+    def __init__(self, start: Callable[[], Awaitable[Parts]], *, temporary: bool) -> None:
+        async def agent() -> Agent:
+            return Agent(await start(), temporary=temporary)
+
+        self._coroutine = agent()
+
+    def __await__(self) -> Generator[Any, None, Agent]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> Agent:
+        self._agent = await self
+        return self._agent
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._agent.__aexit__(kind, None, None)
+
+
+class Agent:
+    """A coding-agent CLI in its sandbox. Get one from `load`, `resume`, `open` or `branch`.
+
+    Leaving `async with` closes a loaded or branched agent, and detaches a resumed or opened one. If an
+    exception ends the block after a turn has run, a loaded agent is stopped and kept instead.
+    """
+
+    def __init__(self, parts: Parts, *, temporary: bool) -> None:
+        self._parts = parts
+        self._session = parts.session
+        self._turns = parts.turns
+        self._conversation = parts.conversation
+        self._temporary = temporary
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name!r} in sandbox {self.sandbox_id}>"
+
+    # Starting
+
+    @staticmethod
+    def load(
+        spec: SpecSource,
+        *,
+        rebuild: bool = False,
+        workspace: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Opening:
+        """Start a new sandbox, building what is not cached. It is ready once the CLI has answered.
+
+        `env` supplies the spec's `${VAR}`s before the host's environment does; names that the spec does not
+        read are added to its `env`. If this fails or is cancelled, nothing is left but finished layers.
+        """
+        return Opening(
+            lambda: opening.load(
+                spec, rebuild=rebuild, workspace=workspace, env=env, on_progress=on_progress
+            ),
+            temporary=True,
+        )
+
+    @staticmethod
+    def resume(
+        sandbox_id: str,
+        *,
+        spec: SpecSource | None = None,
+        takeover: bool = False,
+        continue_turn: bool = True,
+        env: Mapping[str, str] | None = None,
+    ) -> Opening:
+        """Own a sandbox again, by its id, a prefix of that, or its key.
+
+        Unfinished turns go on, or are aborted if `continue_turn` is false. `spec` replaces the stored one,
+        except for the keys that made the sandbox. Raises OwnershipError if it has a live owner.
+        """
+        return Opening(
+            lambda: opening.resume(
+                sandbox_id, spec=spec, takeover=takeover, continue_turn=continue_turn, env=env
+            ),
+            temporary=False,
+        )
+
+    @staticmethod
+    def open(
+        spec: SpecSource,
+        *,
+        key: str,
+        takeover: bool = False,
+        continue_turn: bool = True,
+        rebuild: bool = False,
+        workspace: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Opening:
+        """Resume the sandbox that has this key, or load one under it. However many race, one is made."""
+        options = {"rebuild": rebuild, "workspace": workspace, "env": env, "on_progress": on_progress}
+        return Opening(
+            lambda: opening.open_by_key(spec, key, takeover=takeover, continue_turn=continue_turn, **options),
+            temporary=False,
+        )
+
+    @staticmethod
+    async def list(*, closed: bool = False) -> builtins.list[inventory.SandboxInfo]:
+        """The sandboxes, newest first."""
+        return await inventory.list_sandboxes(closed=closed)
+
+    # Ending
+
+    async def close(self) -> None:
+        """Abort any turn and delete the sandbox. Its log, and any unapplied work, are kept."""
+        await self._parts.close()
+
+    async def detach(self) -> None:
+        """Let go of the sandbox. Running tools go on; the next model call waits for a resume."""
+        await self._parts.detach()
+
+    async def stop(self) -> None:
+        """Stop the sandbox and let go of it. A resume starts it again, and carries on any turn."""
+        await self._parts.stop()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if not self._temporary:
+            await self.detach()
+        elif kind:
+            await self._parts.keep_after_failure()
+        else:
+            await self.close()
+
+    # Facts
+
+    @property
+    def sandbox_id(self) -> str:
+        return self._session.id
+
+    @property
+    def name(self) -> str:
+        return self._session.spec.name
+
+    @property
+    def spec(self) -> AgentSpec:
+        return self._session.spec
+
+    @property
+    def from_snapshot(self) -> bool:
+        """Whether the sandbox was started without building anything."""
+        return bool(self._session.facts["from_snapshot"])
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        """The optional methods and features that this agent's CLI supports."""
+        return self._session.cli.capabilities
+
+    @property
+    def usage(self) -> Usage:
+        """All that the sandbox has spent."""
+        return self._parts.spending.total
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return self._session.sandbox
+
+    @property
+    def last_turn(self) -> Turn | None:
+        """The turn that was asked for last, running or finished, even if another process asked."""
+        return self._turns.last
+
+    # Turns
+
+    def prompt(
+        self,
+        message: str,
+        *,
+        images: Iterable[ImageSource] = (),
+        streaming_behavior: Literal["steer", "follow_up"] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Turn:
+        """Start a turn, or queue it if the agent is busy.
+
+        With `streaming_behavior`, the message joins the running turn, and that turn is returned. A second
+        prompt with the same `idempotency_key` returns the first one's turn.
+        """
+        attached = [encode_image(image) for image in images]
+        if streaming_behavior not in (None, "steer", "follow_up"):
+            raise UsageError('streaming_behavior is "steer" or "follow_up"')
+        if attached and streaming_behavior:
+            raise UsageError("images cannot join a running turn; leave out streaming_behavior")
+        if sum(len(image["data"]) for image in attached) > MAX_IMAGES_BYTES:
+            raise UsageError("a prompt's images can come to at most 75 MiB")
+        for needed in filter(None, [streaming_behavior, "images" if attached else None]):
+            self._session.require(needed)
+        run = {"message": message, "images": attached}
+        return self._turns.submit(message, run, key=idempotency_key, joining=streaming_behavior)
+
+    def bash(self, command: str) -> Turn:
+        """Run a command as a turn, with no model call. Its output is the text, and joins the conversation."""
+        self._session.require("bash")
+        return self._turns.submit(command, {"command": command})
+
+    async def steer(self, message: str) -> None:
+        """Deliver a message after the tools that are running now. On an idle agent, it starts a turn."""
+        self.prompt(message, streaming_behavior="steer")
+        await self._turns.accepted()
+
+    async def follow_up(self, message: str) -> None:
+        """Deliver a message when the agent would otherwise stop. On an idle agent, it starts a turn."""
+        self.prompt(message, streaming_behavior="follow_up")
+        await self._turns.accepted()
+
+    async def abort(self) -> None:
+        """End the running turn and any that are queued, killing their commands."""
+        await self._turns.abort()
+
+    # The log
+
+    async def events(self, after: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+        """The events with a higher `seq` than `after`. Following ends when this agent is let go of."""
+        async with contextlib.aclosing(self._session.log.read(after, follow=follow)) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield event
+
+    async def get_logs(self) -> str:
+        """The bridge's last 200 lines, with what the CLI wrote to standard error."""
+        return "\n".join(map(str, await self._session.call("logs") or ()))
+
+    # The conversation alone. What would change it under a running turn waits for the turns to end.
+
+    async def get_messages(self) -> builtins.list[dict[str, Any]]:
+        """The conversation, in the CLI's own form."""
+        return await self._conversation.ask(list[dict[str, Any]], "get_messages")
+
+    async def get_fork_points(self) -> builtins.list[ForkPoint]:
+        return await self._conversation.ask(list[ForkPoint], "get_fork_points")
+
+    async def new_session(self) -> SessionChange:
+        """Start an empty conversation."""
+        return await self._conversation.ask_when_idle(SessionChange, "new_session")
+
+    async def clone(self) -> SessionChange:
+        """Go on in a copy of the conversation."""
+        return await self._conversation.ask_when_idle(SessionChange, "clone")
+
+    async def fork(self, entry_id: str) -> SessionChange:
+        """Go on in a copy of the conversation that ends before one of its fork points."""
+        return await self._conversation.ask_when_idle(SessionChange, "fork", entry_id=entry_id)
+
+    async def switch_session(self, session: str) -> SessionChange:
+        return await self._conversation.ask_when_idle(SessionChange, "switch_session", session=session)
+
+    async def compact(self, instructions: str | None = None) -> CompactResult:
+        """Replace the older part of the conversation with a summary."""
+        return await self._conversation.ask_when_idle(CompactResult, "compact", instructions=instructions)
+
+    async def set_auto_compaction(self, enabled: bool) -> None:
+        await self._conversation.set_auto_compaction(enabled)
+
+    # Settings. They are stored, so a resume restores them.
+
+    async def set_model(self, provider: str, model: str) -> ModelInfo:
+        return await self._conversation.set_model(provider, model)
+
+    async def cycle_model(self) -> ModelInfo | None:
+        """Switch to the next available model. None if there is no other."""
+        return await self._conversation.cycle_model()
+
+    async def get_available_models(self) -> builtins.list[ModelInfo]:
+        return await self._conversation.ask(list[ModelInfo], "get_available_models")
+
+    async def set_thinking_level(self, level: str) -> str:
+        """Returns the level in force: the nearest that the model has. `none` means `off`."""
+        return await self._conversation.set_thinking_level(level)
+
+    async def cycle_thinking_level(self) -> str | None:
+        return await self._conversation.cycle_thinking_level()
+
+    async def set_env(self, values: Mapping[str, str]) -> None:
+        """Set variables, as they are written, for `exec` at once and for the CLI from its next turn."""
+        await self._conversation.set_env(values)
+
+    # Files and conversation together
+
+    async def checkpoint(self, label: str | None = None) -> Checkpoint:
+        """Save the whole file system and the conversation. Processes are not saved."""
+        return await self._parts.checkpoints.save(label)
+
+    async def checkpoints(self) -> builtins.list[Checkpoint]:
+        return await self._parts.checkpoints.all()
+
+    def branch(
+        self, checkpoint: CheckpointName | None = None, *, key: str | None = None, **overrides: Any
+    ) -> Opening:
+        """A new, independent agent, from a checkpoint or from now. `overrides` are spec keys."""
+
+        async def start() -> Parts:
+            saved = self._parts.checkpoints
+            point = await (saved.save(None) if checkpoint is None else saved.find(checkpoint))
+            return await opening.branch(self._parts, point, key, overrides)
+
+        return Opening(start, temporary=key is None)
+
+    async def rewind(self, checkpoint: CheckpointName, message: str | None = None) -> Checkpoint:
+        """Abort any turn and go back to a checkpoint. Returns a new one, of what was left behind.
+
+        `message` reaches the agent's earlier self along with the next prompt.
+        """
+        return await self._parts.checkpoints.rewind(checkpoint, message)
+
+    # Work
+
+    async def diff(self) -> str:
+        """What has changed in the workspace since it was copied in, as a git patch."""
+        return await self._parts.work.diff()
+
+    async def apply(self, path: str | os.PathLike[str] | None = None, check: bool = False) -> Applied:
+        """Bring the changes into the host's folder: all of them, or none. `check` only tries."""
+        return await self._parts.work.apply(path, check)

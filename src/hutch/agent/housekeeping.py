@@ -1,0 +1,156 @@
+"""Aborting, stopping and removing sandboxes by name, from any process."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from hutch.agent.containers import clear_away, require_open
+from hutch.agent.opening import resume
+from hutch.agent.visit import claimed, visit
+from hutch.agent.work import has_unapplied_work
+from hutch.drivers import Container, Image, open_driver
+from hutch.errors import NotFoundError, OwnershipError, SandboxError, UsageError
+from hutch.images import marks
+from hutch.ledger import Claim, SandboxRow, open_ledger
+from hutch.link import translated
+
+WEEK = 7 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Pruned:
+    kind: Literal["sandbox", "container", "layer", "checkpoint"]
+    id: str
+    name: str
+    kept_because: str | None = None
+
+
+async def abort(name: str) -> bool:
+    """Abort a sandbox's turns, and say whether it had any. Its owner, if it has one, stays its owner."""
+    ledger = open_ledger()
+    row = await ledger.find(name)
+    turns = [turn for turn in await ledger.open_turns(row.id) if turn.state != "ended"]
+    if turns and not row.owner:
+        await (await resume(row.id, continue_turn=False)).detach()
+    elif turns:
+        async with visit(row.id) as guest:
+            with await guest.sandbox.open("abort", turns[0].plan["run"]["id"]) as channel, translated():
+                await channel.receive()
+    return bool(turns)
+
+
+async def stop(name: str) -> str:
+    """Stop a sandbox, taking it from its owner if it has one, and return its id. It can be resumed."""
+    found = await open_ledger().find(name)
+    require_open(found)
+    async with claimed(found.id, takeover=True) as row:
+        await open_driver().stop(row.facts["container"])
+    return row.id
+
+
+async def remove(name: str, *, force: bool = False) -> str:
+    """Delete a sandbox, log and all, and return its id. `force` overrides an owner and unapplied work."""
+    ledger, driver = open_ledger(), open_driver()
+    try:
+        found = await ledger.find(name)
+    except NotFoundError:
+        untracked = [c for c in await driver.containers() if c.labels.get(marks.SANDBOX) == name]
+        if not untracked:
+            raise
+        if not force:
+            raise UsageError(
+                f"sandbox {name} is not in this ledger, and may be someone else's; use --force"
+            ) from None
+        for container in untracked:
+            await driver.remove(container.name)
+        return name
+    if not force and found.owner:
+        raise OwnershipError(f"sandbox {found.id} is in use by {found.owner}; stop it first, or use --force")
+    if not force and await has_unapplied_work(found.id):
+        advice = f"see `hutch diff {found.id}`, then apply it, or drop it with --force"
+        raise SandboxError(f"sandbox {found.id} has work that was never applied; {advice}")
+    async with claimed(found.id, takeover=force) as row:
+        await clear_away(driver, ledger, row)
+        await ledger.delete(Claim(row.id, row.epoch))
+    return row.id
+
+
+async def prune(*, older_than: float = WEEK, dry_run: bool = False, force: bool = False) -> list[Pruned]:
+    """Remove the sandboxes and layers that have not been used for `older_than` seconds, and any debris.
+
+    It leaves whatever is owned, running, mid-turn, another ledger's, or not hutch's.
+    """
+    ledger, driver, cutoff = open_ledger(), open_driver(), time.time() - older_than
+    containers, busy = await driver.containers(), await ledger.busy_sandboxes()
+    rows = {row.id: row for row in await ledger.sandboxes(closed=True)}
+    running = {container.name for container in containers if container.running}
+    present = {container.name for container in containers}
+    report = []
+    for row in list(rows.values()):
+        container = row.facts["container"]
+        in_use = container in running or (row.id in busy and container in present)
+        if row.owner or (row.status != "creating" and (in_use or row.updated > cutoff)):
+            continue
+        if not force and await has_unapplied_work(row.id):
+            report.append(Pruned("sandbox", row.id, row.name, "it has work that was never applied"))
+            continue
+        with contextlib.suppress(OwnershipError, NotFoundError):
+            if not dry_run:
+                async with claimed(row.id) as held:
+                    await clear_away(driver, ledger, held)
+                    await ledger.delete(Claim(held.id, held.epoch))
+            report.append(Pruned("sandbox", row.id, row.name))
+            containers = [c for c in containers if c.name != container]
+            del rows[row.id]
+
+    ledger_id = await ledger.id()
+    for debris in [c for c in containers if _is_debris(c, rows, ledger_id)]:
+        report.append(Pruned("container", debris.name, debris.labels.get(marks.NAME, "")))
+        containers.remove(debris)
+        if not dry_run:
+            await driver.remove(debris.name)
+    return report + await _prune_images(containers, rows, ledger_id, cutoff, dry_run)
+
+
+def _is_debris(container: Container, rows: dict[str, SandboxRow], ledger_id: str) -> bool:
+    """What a host that was killed in the middle of a build or a rewind left behind."""
+    labels = container.labels
+    if labels[marks.KIND] == "build":
+        with marks.try_lock(labels[marks.BUILDING]) as nobody_is_building:
+            return nobody_is_building and labels[marks.LEDGER] == marks.home_id()
+    row = rows.get(labels.get(marks.SANDBOX, ""))
+    mine = labels.get(marks.LEDGER) == ledger_id
+    return mine and row is not None and not row.owner and row.facts["container"] != container.name
+
+
+async def _prune_images(
+    containers: list[Container], rows: dict[str, SandboxRow], ledger_id: str, cutoff: float, dry_run: bool
+) -> list[Pruned]:
+    driver = open_driver()
+    images = sorted(await driver.images(), key=lambda image: -image.created)
+    in_use = {container.image for container in containers}
+
+    def unwanted(image: Image) -> bool:
+        if image.id in in_use or any(
+            not tag.startswith((marks.LAYERS, marks.CHECKPOINTS)) for tag in image.tags
+        ):
+            return False
+        if image.labels[marks.KIND] == "checkpoint":
+            return image.labels[marks.LEDGER] == ledger_id and image.labels[marks.SANDBOX] not in rows
+        return not image.tags or max(image.created, *map(marks.last_use, image.tags)) < cutoff
+
+    kept = [image for image in images if not unwanted(image)]
+    report = []
+    for image in images:
+        # A layer under an image that stays takes no room of its own, and still spares a rebuild.
+        if not any(other.layers[: len(image.layers)] == image.layers for other in kept):
+            name = image.tags[0] if image.tags else image.id
+            if dry_run or await driver.remove_image(name, even_if_used=False):
+                kind: Literal["layer", "checkpoint"] = (
+                    "layer" if image.labels[marks.KIND] == "layer" else "checkpoint"
+                )
+                report.append(Pruned(kind, name, image.labels.get(marks.NAME, "")))
+    return report

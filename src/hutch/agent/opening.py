@@ -1,0 +1,237 @@
+"""The ways that an agent comes to be: loaded, resumed, opened by key, or branched."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from hutch.agent import config
+from hutch.agent.checkpoints import Checkpoint, container_name
+from hutch.agent.containers import clear_away, refresh_bridge, require_open
+from hutch.agent.parts import Parts
+from hutch.agent.revision import revise, revised_facts
+from hutch.agent.session import Session
+from hutch.drivers import open_driver
+from hutch.errors import HutchError, SandboxError, SpecError, UsageError
+from hutch.events import EVENT, SANDBOX_EVENT, CheckpointEvent, Usage
+from hutch.gateway.meter import cost_of
+from hutch.images import bundles
+from hutch.images.build import OnProgress, build
+from hutch.ledger import Change, Claim, SandboxRow, open_ledger
+from hutch.ledger.rows import Json
+from hutch.settings import load_settings
+from hutch.spec import quantities
+from hutch.spec.access import resolve, without_keys
+from hutch.spec.checking import Checked, check, with_env
+from hutch.spec.model import AgentSpec
+from hutch.spec.reading import SpecSource, as_spec, validate_spec
+from hutch.spec.values import locate
+from hutch.threads import finish, in_thread
+
+
+class KeyTaken(UsageError):
+    """Another sandbox has the key."""
+
+
+async def load(
+    source: SpecSource,
+    *,
+    key: str | None = None,
+    rebuild: bool = False,
+    workspace: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    on_progress: OnProgress | None = None,
+) -> Parts:
+    changes = {"workspace": locate(os.fspath(workspace), Path())} if workspace else {}
+    checked = await in_thread(lambda: check(source, env, changes))
+    limits = _limits(checked.spec)
+    snapshot = await build(open_driver(), checked, rebuild=rebuild, on_progress=on_progress)
+    facts = {"image": snapshot.image, "user": snapshot.user, "from_snapshot": snapshot.cached, **limits}
+    return await _create(
+        checked, key, facts, bundles.bridge_version(), lambda new: new.work.copy_in(on_progress)
+    )
+
+
+async def branch(
+    parent: Parts, checkpoint: Checkpoint, key: str | None, overrides: Mapping[str, Any]
+) -> Parts:
+    origin = parent.session
+    spec = revise(origin.spec, overrides)
+    checked = Checked(spec, [], resolve(spec, {**os.environ, **origin.given}), origin.given)
+    facts = revised_facts(origin.facts, origin.spec, spec, set(overrides))
+    facts |= {
+        "image": checkpoint.image,
+        "from_snapshot": True,
+        "parent": origin.id,
+        "checkpoints": 0,
+        "note": None,
+    }
+    if "resources" in overrides:
+        facts |= _limits(spec)
+
+    async def announce(new: Parts) -> None:
+        event = CheckpointEvent(
+            action="branched", checkpoint=checkpoint.id, label=checkpoint.label, parent=origin.id
+        )
+        await new.session.log.append(event)
+
+    return await _create(checked, key, facts, checkpoint.bridge, announce)
+
+
+async def resume(
+    name: str,
+    *,
+    spec: SpecSource | None = None,
+    takeover: bool = False,
+    continue_turn: bool = True,
+    env: Mapping[str, str] | None = None,
+) -> Parts:
+    ledger, driver, given = open_ledger(), open_driver(), dict(env or {})
+    found = await ledger.find(name)
+    if not found.owner or found.status == "closed":
+        require_open(found)
+    _spec_to_resume(found, spec, given)  # a mistake in it should not cost the present owner its claim
+    claiming = asyncio.ensure_future(ledger.claim(found.id, takeover=takeover))
+    try:
+        row = await finish(claiming)
+        require_open(row)
+        checked, facts = _spec_to_resume(row, spec, given)
+    except BaseException:
+        if not claiming.exception():
+            await ledger.release(Claim(found.id, claiming.result().epoch))
+        raise
+    session = Session(ledger, driver, row, checked.spec, checked.access, given)
+    parts = Parts(session)
+    try:
+        abort = await parts.turns.restore(abort=not continue_turn)
+        if await refresh_bridge(driver, facts["container"], facts["bridge"]) or facts != row.facts:
+            await session.save(change=None, **{**facts, "bridge": bundles.bridge_version()})
+        await _start(parts, lambda: session.attach(abort=abort))
+        parts.turns.start()
+        if not continue_turn:
+            await parts.turns.idle()
+    except BaseException:
+        await session.release(SandboxError(f"sandbox {row.id} could not be resumed"))
+        raise
+    return parts
+
+
+async def open_by_key(
+    source: SpecSource, key: str, *, takeover: bool, continue_turn: bool, **options: Any
+) -> Parts:
+    ledger = open_ledger()
+    while True:
+        row = await ledger.with_key(key)
+        if not row:
+            with contextlib.suppress(KeyTaken):
+                return await load(source, key=key, **options)
+        elif row.status == "open":
+            env = options.get("env")
+            return await resume(row.id, spec=source, takeover=takeover, continue_turn=continue_turn, env=env)
+        elif row.owner:
+            await asyncio.sleep(0.1)  # another process is making it
+        else:
+            with contextlib.suppress(HutchError):  # its maker died, and others may be clearing it away too
+                await _discard(await ledger.claim(row.id))
+
+
+async def _create(
+    checked: Checked, key: str | None, facts: Json, bridge: str, furnish: Callable[[Parts], Awaitable[None]]
+) -> Parts:
+    """Make a sandbox. Its row comes before its container and goes after it, so neither is ever orphaned."""
+    ledger, driver, spec = open_ledger(), open_driver(), checked.spec
+    if key is not None and not (isinstance(key, str) and 0 < len(key) <= 500 and key.isprintable()):
+        raise UsageError("a key is a printable string of 1 to 500 characters")
+    sandbox = os.urandom(6).hex()
+    stored = without_keys(spec).to_dict()
+    facts = {
+        **facts,
+        "spec": stored,
+        "container": container_name(sandbox),
+        "bridge": bundles.bridge_version(),
+    }
+    creating = asyncio.ensure_future(ledger.create(sandbox, spec.name, key, facts, Usage().model_dump()))
+    session = None
+    try:
+        row = await finish(creating)
+        if not row:
+            raise KeyTaken(f"another sandbox has the key {key!r}")
+        session = Session(ledger, driver, row, spec, checked.access, checked.given)
+        parts = Parts(session)
+
+        async def connect() -> None:
+            await driver.create(config.blueprint(sandbox, await ledger.id(), spec, facts))
+            await refresh_bridge(driver, facts["container"], bridge)
+            await parts.session.attach(is_new=True)
+            await furnish(parts)
+
+        await _start(parts, connect)
+        await session.log.append(change=Change(status="open"))
+    except BaseException:
+        if session:
+            await session.release(SandboxError("the sandbox could not be started"))
+        if not creating.exception() and (made := creating.result()):
+            with contextlib.suppress(HutchError):
+                await finish(_discard(made))
+        raise
+    row.status = "open"
+    return parts
+
+
+async def _start(parts: Parts, connect: Callable[[], Awaitable[object]]) -> None:
+    """Connect, and return once the CLI has answered. The host readies itself while it waits."""
+    session = parts.session
+    provider, model = parts.conversation.model
+
+    def warm_up() -> None:
+        for adapter in (EVENT, SANDBOX_EVENT):
+            adapter.rebuild()
+        cost_of(Usage(), provider, model or "", session.spec.prices)
+
+    await connect()
+    answered = session.spawn(session.call("configure"))
+    await parts.upstream.prepare()
+    await in_thread(warm_up)
+    await answered
+
+
+async def _discard(row: SandboxRow) -> None:
+    await clear_away(open_driver(), open_ledger(), row)
+    await open_ledger().delete(Claim(row.id, row.epoch))
+
+
+def _spec_to_resume(
+    row: SandboxRow, source: SpecSource | None, given: dict[str, str]
+) -> tuple[Checked, Json]:
+    stored = validate_spec(row.facts["spec"])
+    spec = stored
+    if source is not None:
+        wanted = as_spec(source)
+        kept = {name: stored.env[name] for name in row.facts.get("env_set", []) if name in stored.env}
+        spec = revise(stored, wanted.model_copy(update={"env": {**wanted.env, **kept}}))
+    spec = with_env(spec, given)
+    try:
+        access = resolve(spec, {**os.environ, **given})
+    except SpecError as error:
+        raise SpecError(error.problems, f"the spec of sandbox {row.id}") from None
+    facts = revised_facts(row.facts, stored, spec, set())
+    if facts.get("model", {}).get("provider", access.provider) not in access.routes:
+        raise UsageError(
+            f"sandbox {row.id} was switched to {facts['model']['provider']}, whose key is not set"
+        )
+    return Checked(spec, [], access, given), {**facts, "spec": without_keys(spec).to_dict()}
+
+
+def _limits(spec: AgentSpec) -> Json:
+    settings = load_settings()
+    cpu, memory = spec.resources.cpu or settings.cpu, spec.resources.memory or settings.memory
+    try:
+        quantities.cpus(cpu or "1")
+        quantities.memory_bytes(memory)
+    except ValueError as error:
+        raise UsageError(f"in hutch's config file, {error}") from None
+    return {"cpu": cpu, "memory": memory}

@@ -1,0 +1,98 @@
+"""Sees one run of the CLI to its end, through whatever dies on the way."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hutch.agent.session import Session
+from hutch.errors import EngineUnreachableError, HutchError, OwnershipError, code_of
+from hutch.events import Failure, TurnEnd
+from hutch.gateway.models import ModelGateway
+from hutch.ledger.rows import Json
+from hutch.link import translated
+from hutch_bridge.link import LinkLost
+
+MAX_DEATHS = 3
+MAX_DROPS = 20
+
+
+class Outcome(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    status: Literal["done", "aborted", "failed", "killed"]
+    code: str = "cli"
+    message: str = ""
+    last_event: tuple[int, int]
+
+
+def new_run(**request: Any) -> Json:
+    return {"id": os.urandom(8).hex(), **request}
+
+
+class Runner:
+    def __init__(self, session: Session, gateway: ModelGateway) -> None:
+        self._session = session
+        self._gateway = gateway
+        self._run: str | None = None
+
+    async def run(self, run: Json, aborted: Callable[[], bool]) -> TurnEnd:
+        """How the run ended. It raises only when the run could still be carried on by a later resume."""
+        self._run = run["id"]
+        try:
+            outcome = await self._outcome(run, aborted)
+        except (EngineUnreachableError, OwnershipError):
+            raise
+        except HutchError as error:
+            self._session.require_live()
+            return _failed(code_of(error), str(error))
+        finally:
+            self._run = None
+        await self._gateway.drain()
+        if outcome.status == "done" or outcome.status == "aborted":
+            return TurnEnd(status=outcome.status)
+        status = self._gateway.last_status if outcome.code == "model" else None
+        return _failed("auth" if status in (401, 403) else outcome.code, outcome.message[:8000], status)
+
+    async def abort(self) -> None:
+        if self._run:
+            # If the link is down, `run` sends the abort when it has a new one.
+            with contextlib.suppress(HutchError):
+                await self._session.call("abort", self._run)
+
+    async def _outcome(self, run: Json, aborted: Callable[[], bool]) -> Outcome:
+        session = self._session
+        deaths = drops = 0
+        link = await session.link()
+        while True:
+            outcome = None
+            with translated(), contextlib.suppress(LinkLost):
+                if aborted():
+                    await link.call("abort", run["id"])
+                told = _parse(await link.call("run", {**run, "cause": session.cause}))
+                await session.intake.reach(told.last_event, link)
+                outcome = told
+            if outcome and outcome.status != "killed":
+                return outcome
+            link, drops = await session.link(), drops + 1
+            # A link can drop with nothing dead behind it.
+            cause = outcome.message if outcome else session.cause
+            deaths += bool(cause)
+            if deaths >= MAX_DEATHS or drops >= MAX_DROPS:
+                message = f"{cause or 'the link dropped'}; that makes {deaths or drops} times in one turn"
+                return Outcome(status="failed", code="cli", message=message, last_event=(0, 0))
+
+
+def _parse(outcome: Any) -> Outcome:
+    try:
+        return Outcome.model_validate(outcome)
+    except ValidationError:
+        return Outcome(status="failed", code="sandbox", message="the bridge is broken", last_event=(0, 0))
+
+
+def _failed(code: str, message: str, status: int | None = None) -> TurnEnd:
+    return TurnEnd(status="failed", error=Failure(code=code, message=message, status=status))

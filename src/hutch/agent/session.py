@@ -1,0 +1,207 @@
+"""One process's ownership of one sandbox: its claim on the ledger, and its link."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from hutch.agent import config
+from hutch.agent.containers import Approach
+from hutch.agent.intake import Intake
+from hutch.agent.log import Log
+from hutch.drivers import Driver
+from hutch.errors import HutchError, OwnershipError, SandboxError, UnsupportedError
+from hutch.events import Event
+from hutch.ledger import Change, Claim, Ledger, SandboxRow
+from hutch.link import translated
+from hutch.sandbox import Sandbox
+from hutch.spec.access import Access
+from hutch.spec.model import AgentSpec
+from hutch.threads import finish
+from hutch_bridge.clis import find_adapter
+from hutch_bridge.link import Handler, Link
+
+T = TypeVar("T")
+
+# Long enough for an engine to be upgraded, or for Docker Desktop to restart.
+ENGINE_PATIENCE = 300
+
+
+class Session:
+    def __init__(
+        self,
+        ledger: Ledger,
+        driver: Driver,
+        row: SandboxRow,
+        spec: AgentSpec,
+        access: Access,
+        given: dict[str, str],
+    ) -> None:
+        self.ledger = ledger
+        self.driver = driver
+        self.row = row
+        self.id = row.id
+        self.spec = spec
+        self.access = access
+        self.given = given
+        self.cli = find_adapter(spec.cli).facts
+        self.claim = Claim(row.id, row.epoch)
+        self.log = Log(ledger, self.claim, row.last_seq, self.end)
+        self.intake = Intake(self.log, row.stored)
+        self.sandbox = Sandbox(self.link, row.facts["memory"])
+        self.handlers: dict[str, Handler] = {}
+        self.extras: Callable[[], dict[str, Any]] = dict  # further configuration for the CLI
+        self.on_release: list[Callable[[], Awaitable[object]]] = []
+        self.cause: str | None = None  # why the container last had to be started
+        self.connecting = asyncio.Lock()
+        self._link: Link | None = None
+        self._pump: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._ending = asyncio.Event()
+        self._keeper = asyncio.create_task(self._keep())
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.row.facts
+
+    async def save(self, *events: Event, change: Change | None = None, **facts: Any) -> None:
+        """Store changes to the sandbox's facts, along with any events."""
+        change = change or Change()
+        change.facts = self.row.facts = {**self.facts, **facts}
+        await self.log.append(*events, change=change)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run something in the background, until the session ends. Its errors are its caller's to collect."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def require(self, capability: str) -> None:
+        if capability not in self.cli.capabilities:
+            raise UnsupportedError(f"{self.cli.title} does not support {capability}")
+
+    def require_live(self) -> None:
+        if self.log.ended:
+            raise self.log.ended
+
+    async def link(self) -> Link:
+        """The link. If it is down, the container is started again and the link made anew."""
+        self.require_live()
+        if self._link and not self._link.closed.is_set():
+            return self._link
+        return await self.attach(patience=ENGINE_PATIENCE)
+
+    async def attach(self, *, patience: float = 0, is_new: bool = False, abort: str | None = None) -> Link:
+        async with self.connecting:
+            self.require_live()
+            if self._link and not self._link.closed.is_set():
+                return self._link
+            await self.hang_up()
+
+            async def greet(link: Link) -> None:
+                self.require_live()
+                request = {"sandbox": self.id, "epoch": self.claim.epoch, "stored": self.intake.stored}
+                request |= {"idle_timeout": self.spec.idle_timeout, "abort": abort, "config": self._config()}
+                await link.call("attach", request)
+
+            approach = Approach(self.driver, self.facts["container"], self.handlers, patience)
+            try:
+                if not is_new:
+                    await self.ledger.verify(self.claim)
+                with translated():
+                    link = self._link = await approach.link(greet, is_new=is_new)
+            except OwnershipError as error:
+                self.end(error)
+                raise
+            self.cause = approach.cause
+            self._pump = self.spawn(self._watch(link))
+            if self.log.ended:
+                link.close()
+            return link
+
+    async def hang_up(self) -> None:
+        """Drop the link, and wait until nothing is using it."""
+        if self._link:
+            self._link.close()
+            await self._link.wait_closed()
+        if self._pump:
+            await asyncio.wait([self._pump])
+
+    async def call(self, operation: str, request: Any = None) -> Any:
+        with translated():
+            return await (await self.link()).call(operation, request)
+
+    async def ask_cli(self, method: str, **arguments: Any) -> Any:
+        self.require(method)
+        return await self.call("call", {"method": method, "arguments": arguments})
+
+    async def configure(self) -> None:
+        """Hand the bridge the current settings."""
+        await self.call("configure", self._config())
+
+    def end(self, reason: HutchError) -> None:
+        """Let go of the sandbox. Whatever waits on it, now or later, raises `reason`."""
+        self.log.end(reason)
+        if self._link:
+            self._link.close()
+        self._ending.set()
+
+    async def release(self, reason: HutchError, last: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Let go, and wait for that. `last` runs once all else has stopped, still under the claim."""
+
+        async def release() -> None:
+            if not self.log.ended:
+                await self.stand_down(reason)
+                try:
+                    if last:
+                        await self.ledger.verify(self.claim)
+                        await last()
+                finally:
+                    self.end(reason)
+            await asyncio.wait([self._keeper])
+
+        await finish(release())
+
+    async def stand_down(self, reason: HutchError) -> None:
+        """Stop all work. Calls that are cut short are metered before the log ends."""
+        for task in self._tasks - {self._pump}:
+            task.cancel()
+        await self.hang_up()
+        self.log.end(reason)
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def _watch(self, link: Link) -> None:
+        await self.intake.pump(link)
+        try:
+            await self.ledger.verify(self.claim)
+        except OwnershipError as error:
+            self.end(error)
+
+    async def _keep(self) -> None:
+        """Gives the claim back when the session ends, or when its event loop does."""
+        try:
+            await self._ending.wait()
+        finally:
+            await self.stand_down(SandboxError("the event loop that ran this agent has ended"))
+            try:
+                for release in self.on_release:
+                    await release()
+            finally:
+                with contextlib.suppress(HutchError):
+                    await self.ledger.release(self.claim)
+
+    def _config(self) -> dict[str, Any]:
+        return {**config.for_owner(self.spec, self.access, self.facts), **self.extras()}
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception) and not isinstance(error, HutchError | OSError):
+            # A bug must not leave callers waiting for ever.
+            failure = SandboxError(f"hutch failed unexpectedly: {error!r}")
+            failure.__cause__ = error
+            self.end(failure)

@@ -1,0 +1,214 @@
+"""The queue of turns. It lives in the ledger, so whoever owns the sandbox next takes it up where it stood."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from hutch.agent.runs import Runner, new_run
+from hutch.agent.session import Session
+from hutch.errors import HutchError, UsageError
+from hutch.events import TurnEnd, TurnStart
+from hutch.ledger import Change, TurnRow
+from hutch.ledger.rows import Json
+from hutch.turn import Events, Turn
+
+MAX_QUEUED = 1000
+MAX_MESSAGE = 16 * 1024 * 1024
+
+
+@dataclass
+class Job:
+    """A turn, from the inside."""
+
+    row: TurnRow
+    aborted: bool = False
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Turns:
+    def __init__(self, session: Session, runner: Runner) -> None:
+        self._session = session
+        self._runner = runner
+        self._queue: deque[Job] = deque()
+        self._number = 0
+        self._accepting = asyncio.Lock()
+        self._arrivals: set[asyncio.Task[TurnRow]] = set()
+        self._worker: asyncio.Task[None] | None = None
+        self.before_end: list[Callable[[], Awaitable[object]]] = []
+        self.last: Turn | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue or self._arrivals)
+
+    @property
+    def current(self) -> Job | None:
+        return self._queue[0] if self._queue else None
+
+    async def restore(self, *, abort: bool) -> str | None:
+        """Read the queue from the ledger. If it is to be aborted, return the run that must be stopped."""
+        session = self._session
+        rows = await session.ledger.open_turns(session.id)
+        self._number = await session.ledger.last_turn_number(session.id)
+        self._queue.extend(Job(row, aborted=abort) for row in rows if row.state != "ended")
+        if not rows:
+            return None
+        self.last = Turn(lambda: self._events(rows[-1]))
+        if rows[0].state != "running":
+            return None
+        session.log.turn = rows[0].number
+        await session.intake.recall(rows[0].after)
+        return str(rows[0].plan["run"]["id"]) if abort else None
+
+    def submit(self, message: str, run: Json, *, key: str | None = None, joining: str | None = None) -> Turn:
+        """Queue a turn. With `joining`, the message goes into the running turn instead, if there is one."""
+        self._session.require_live()
+        check_message(message)
+        if len(self._queue) + len(self._arrivals) >= MAX_QUEUED:
+            raise UsageError(f"at most {MAX_QUEUED} turns can be queued")
+        arrival = self._session.spawn(self._accept({"message": message, "run": new_run(**run)}, key, joining))
+        self._arrivals.add(arrival)
+        arrival.add_done_callback(self._arrivals.discard)
+
+        async def events() -> Events:
+            await asyncio.wait([arrival])
+            if arrival.cancelled():
+                self._session.require_live()
+            async with contextlib.aclosing(self._events(arrival.result())) as stream:
+                async for event in stream:
+                    yield event
+
+        self.last = Turn(events)
+        return self.last
+
+    async def accepted(self) -> None:
+        """Wait until all that was submitted is in the ledger."""
+        if self._arrivals:
+            for arrival in (await asyncio.wait(self._arrivals))[0]:
+                if not arrival.cancelled():
+                    arrival.result()
+        self._session.require_live()
+
+    async def idle(self) -> None:
+        await self.accepted()
+        while self._worker and not self._worker.done():
+            await asyncio.wait([self._worker])
+        self._session.require_live()
+
+    async def abort(self) -> None:
+        """End the running turn and all that are queued, and wait until they have ended."""
+        await self.accepted()
+        jobs = list(self._queue)
+        for job in jobs:
+            job.aborted = True
+        if jobs and self._worker:
+            ended = asyncio.create_task(jobs[-1].ended.wait())
+            try:
+                await self._runner.abort()
+                await asyncio.wait([ended, self._worker], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                ended.cancel()
+
+    def start(self) -> None:
+        if self._queue and (not self._worker or self._worker.done()):
+            self._worker = self._session.spawn(self._work())
+
+    async def _accept(self, plan: Json, key: str | None, joining: str | None) -> TurnRow:
+        session = self._session
+        async with self._accepting:
+            if key is not None and (known := await self._known(key)):
+                if known.plan.get("message", plan["message"]) != plan["message"]:
+                    raise UsageError(f"the idempotency key {key!r} was used for another message")
+                return known
+            if joining and (job := await self._join(joining, plan["message"])):
+                if key is not None:
+                    joined = {"number": job.row.number, "after": job.row.after}
+                    await session.log.append(change=Change(records={("joined", key): joined}))
+                return job.row
+            row = TurnRow(self._number + 1, "queued", session.log.last_seq, key, plan)
+            await session.log.append(change=Change(turns=[row]))
+            self._number += 1
+            self._queue.append(Job(row))
+            self.start()
+            return row
+
+    async def _known(self, key: str) -> TurnRow | None:
+        ledger, sandbox = self._session.ledger, self._session.id
+        if joined := await ledger.record(sandbox, "joined", key):
+            return TurnRow(joined["number"], "ended", joined["after"], key, {})
+        return await ledger.turn_with_key(sandbox, key)
+
+    async def _join(self, behavior: str, message: str) -> Job | None:
+        job = self.current
+        # The CLI takes a message only while it works, and it may be just about to start.
+        while job and not job.aborted and not job.ended.is_set() and "command" not in job.row.plan["run"]:
+            if await self._session.ask_cli(behavior, message=message):
+                return job
+            await asyncio.sleep(0.01)
+        return None
+
+    async def _events(self, row: TurnRow) -> Events:
+        log = self._session.log
+        async with contextlib.aclosing(log.read(row.after, follow=True)) as batches:
+            async for batch in batches:
+                for event in batch:
+                    if event.turn == row.number:
+                        yield event
+        self._session.require_live()
+
+    async def _work(self) -> None:
+        try:
+            while self._queue:
+                await self._carry(self._queue[0])
+                self._queue.popleft().ended.set()
+        except HutchError as error:
+            # The turn stays unfinished in the ledger, for whoever resumes.
+            self._session.end(error)
+
+    async def _carry(self, job: Job) -> None:
+        session, row = self._session, job.row
+        fresh = row.state == "queued"
+        if fresh:
+            await self._begin(job)
+        if fresh and job.aborted:
+            end = TurnEnd(status="aborted")
+        else:
+            end = await self._runner.run(row.plan["run"], lambda: job.aborted)
+            if end.status == "aborted" and not job.aborted:  # from another process, and meant for them all
+                for queued in self._queue:
+                    queued.aborted = True
+            for step in self.before_end:
+                await step()
+        row.state, row.plan = "ended", {"message": row.plan["message"], "run": {}}
+        end.turn, closing = row.number, session.intake.close_tools()
+        for event in closing:
+            event.turn = row.number
+        session.log.turn = None
+        await session.log.append(*closing, end, change=Change(turns=[row]))
+
+    async def _begin(self, job: Job) -> None:
+        session, row = self._session, job.row
+        row.state, row.after = "running", session.log.last_seq
+        session.log.turn = row.number
+        start, change = TurnStart(message=row.plan["message"]), Change(turns=[row])
+        run, note = row.plan["run"], session.facts.get("note")
+        if note and "message" in run and not job.aborted:
+            run["message"] = f"{note}\n\n{run['message']}"
+            await session.save(start, change=change, note=None)
+        else:
+            await session.log.append(start, change=change)
+
+
+def check_message(message: str) -> None:
+    if not isinstance(message, str) or not message.strip():
+        raise UsageError("the message must be a string, and not an empty one")
+    try:
+        size = len(message.encode())
+    except UnicodeError:
+        raise UsageError("the message holds bytes that are not text") from None
+    if size > MAX_MESSAGE:
+        raise UsageError(f"the message is over the limit of {MAX_MESSAGE >> 20} MiB; upload it as a file")

@@ -1,0 +1,69 @@
+"""Reaching into a sandbox without owning it, as a second terminal does."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from hutch.agent import config
+from hutch.agent.containers import Approach, refresh_bridge, require_open
+from hutch.drivers import open_driver
+from hutch.gateway import network
+from hutch.images import bundles
+from hutch.ledger import Change, Claim, SandboxRow, open_ledger
+from hutch.link import translated
+from hutch.sandbox import Sandbox
+from hutch.spec import AgentSpec, validate_spec
+from hutch.spec.access import sandbox_env
+from hutch_bridge.link import Link
+
+
+@dataclass(frozen=True)
+class Visit:
+    row: SandboxRow
+    spec: AgentSpec
+    sandbox: Sandbox
+
+
+@contextlib.asynccontextmanager
+async def visit(name: str) -> AsyncIterator[Visit]:
+    """Commands and files, with no model and no key needed. A stopped sandbox runs only for the visit."""
+    ledger, driver = open_ledger(), open_driver()
+    row = await ledger.find(name)
+    require_open(row)
+    if row.facts["bridge"] != bundles.bridge_version() and not row.owner:
+        async with claimed(row.id) as row:
+            await refresh_bridge(driver, row.facts["container"], row.facts["bridge"])
+            row.facts["bridge"] = bundles.bridge_version()
+            await ledger.write(Claim(row.id, row.epoch), Change(facts=row.facts))
+    spec = validate_spec(row.facts["spec"])
+    greeting = config.for_visit(spec, sandbox_env(spec, os.environ), row.facts)
+
+    async def unlogged(_: object) -> None:
+        """Only the owner writes the log."""
+
+    approach = Approach(driver, row.facts["container"], network.handlers(lambda: spec, unlogged))
+    with translated():
+        link = await approach.link(lambda new: new.call("visit", greeting))
+
+    async def connect() -> Link:
+        return link
+
+    try:
+        yield Visit(row, spec, Sandbox(connect, row.facts["memory"]))
+    finally:
+        link.close()
+        await link.wait_closed()
+
+
+@contextlib.asynccontextmanager
+async def claimed(sandbox_id: str, *, takeover: bool = False) -> AsyncIterator[SandboxRow]:
+    """Own a sandbox for a moment, without attaching to it."""
+    ledger = open_ledger()
+    row = await ledger.claim(sandbox_id, takeover=takeover)
+    try:
+        yield row
+    finally:
+        await ledger.release(Claim(row.id, row.epoch))

@@ -1,0 +1,331 @@
+"""The Docker engine, through calls that both 20.10 and current releases serve."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import IO, Any, TypeVar
+
+import docker
+import requests
+from docker.context import ContextAPI
+from docker.errors import APIError, DockerException, NotFound
+from docker.types import DeviceRequest
+from docker.utils import kwargs_from_env, parse_repository_tag
+
+from hutch.drivers import Blueprint, Container, Image, Limits
+from hutch.drivers.docker_stream import join
+from hutch.errors import EngineError, EngineUnreachableError, SandboxError, StorageError
+from hutch.threads import finish_in_thread, in_thread
+
+T = TypeVar("T")
+
+HOSTNAME = "hutch"
+SIGNATURE = "committed by hutch"
+MAX_PROCESSES = 4096
+# overlay2 stops at 125 layers. A deeper image is flattened in good time.
+MAX_DEPTH = 110
+# What apt-get, and switching to another user, need.
+CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"]
+ENGINE_VARIABLES = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
+
+
+def shared_driver() -> DockerDriver:
+    return _driver_for(os.getpid(), tuple(map(os.environ.get, ENGINE_VARIABLES)))
+
+
+@functools.lru_cache(maxsize=8)
+def _driver_for(*_: object) -> DockerDriver:
+    return DockerDriver()
+
+
+class DockerDriver:
+    def __init__(self) -> None:
+        try:
+            self._options: dict[str, Any] = dict(kwargs_from_env())
+            if "base_url" not in self._options:
+                self._options |= ContextAPI.kwargs_from_context()
+        except DockerException as error:
+            raise EngineError(f"cannot tell which Docker engine to use: {error}") from None
+        self.endpoint = self._options.get("base_url") or "unix:///var/run/docker.sock"
+        self._client: docker.APIClient | None = None
+        self._connecting = threading.Lock()
+
+    @property
+    def _api(self) -> Any:
+        with self._connecting:
+            # No time-out: a commit takes as long as its files do.
+            self._client = self._client or docker.APIClient(
+                **self._options,
+                version="auto",
+                timeout=None,  # type: ignore[arg-type]
+                max_pool_size=64,
+                use_ssh_client=self.endpoint.startswith("ssh:"),
+            )
+            self._client.trust_env = False  # `requests` would scan the proxy variables on every call
+            return self._client
+
+    async def describe(self) -> str:
+        version = await self._ask(lambda: self._api.version())
+        return f"Docker {version['Version']} at {self.endpoint}"
+
+    async def create(self, blueprint: Blueprint) -> None:
+        await self._do(lambda: self._create(blueprint))
+
+    async def start(self, container: str) -> None:
+        await self._do(lambda: self._api.start(container))
+
+    async def stop(self, container: str) -> None:
+        with contextlib.suppress(SandboxError):
+            await self._do(lambda: self._api.stop(container, timeout=10))
+
+    async def remove(self, container: str) -> None:
+        def remove() -> None:
+            try:
+                self._api.remove_container(container, force=True, v=True)
+            except APIError as error:
+                if "already in progress" not in str(error):
+                    raise
+                self._api.wait(container, condition="removed")
+
+        with contextlib.suppress(SandboxError):
+            await self._do(remove)
+
+    async def container(self, name: str) -> Container | None:
+        try:
+            found = await self._ask(lambda: self._api.inspect_container(name))
+        except SandboxError:
+            return None
+        state, created = found["State"], _seconds(found["Created"])
+        code = None if state["Running"] or state["Status"] == "created" else state["ExitCode"]
+        return Container(name, found["Image"], state["Running"], found["Config"]["Labels"], created, code)
+
+    async def containers(self) -> list[Container]:
+        found = await self._ask(lambda: self._api.containers(all=True, filters={"label": "hutch.kind"}))
+        return [
+            Container(
+                c["Names"][0].lstrip("/"),
+                c["ImageID"],
+                c["State"] in ("running", "paused"),
+                c["Labels"],
+                c["Created"],
+            )
+            for c in found
+            # Others may run containers from hutch's images, and those inherit its labels.
+            if c["Names"] and c["Labels"].get("hutch.container") == c["Names"][0].lstrip("/")
+        ]
+
+    async def put(self, container: str, archive: IO[bytes]) -> None:
+        await self._do(lambda: self._api.put_archive(container, "/", archive))
+
+    async def connect(self, container: str, command: Sequence[str], protocol: asyncio.Protocol) -> None:
+        def start() -> Any:
+            created = self._api.exec_create(container, list(command), stdin=True, user="0")
+            return self._api.exec_start(created, socket=True)
+
+        plain = self.endpoint.startswith(("unix:", "tcp:", "http")) and not self._options.get("tls")
+        await join(await self._do(start) if plain else None, container, command, protocol)
+
+    async def run(
+        self, container: str, command: Sequence[str], env: Mapping[str, str], output: Callable[[bytes], None]
+    ) -> int:
+        def run() -> int:
+            created = self._api.exec_create(container, list(command), environment=dict(env), user="0")
+            with contextlib.closing(self._api.exec_start(created, stream=True)) as chunks:
+                for chunk in chunks:
+                    output(chunk)
+            while (code := self._api.exec_inspect(created)["ExitCode"]) is None:
+                threading.Event().wait(0.05)  # it closed its output, but is still running
+            return int(code)
+
+        return await self._ask(run)
+
+    async def commit(self, container: str, tag: str, labels: Mapping[str, str]) -> Image:
+        def commit() -> Image:
+            parent = self._api.inspect_image(self._api.inspect_container(container)["Image"])
+            if len(parent["RootFS"]["Layers"]) < MAX_DEPTH:
+                self._api.commit(container, *tag.split(":"), message=SIGNATURE, conf={"Labels": dict(labels)})
+            else:
+                self._flatten(container, tag, labels, parent["Config"]["Env"] or [])
+            return _image(self._api.inspect_image(tag))
+
+        return await self._do(commit)
+
+    async def image(self, name: str) -> Image | None:
+        def inspect() -> Image | None:
+            with contextlib.suppress(NotFound):
+                return _image(self._api.inspect_image(name))
+            return None
+
+        return await self._ask(inspect)
+
+    async def images(self) -> list[Image]:
+        def inspect_all() -> Iterator[Image]:
+            for listed in self._api.images(filters={"label": "hutch.kind"}):
+                with contextlib.suppress(NotFound):
+                    found = self._api.inspect_image(listed["Id"])
+                    # An image that someone built on one of hutch's has its labels, but not its comment.
+                    if found.get("Comment") == SIGNATURE:
+                        yield _image(found)
+
+        return await self._ask(lambda: list(inspect_all()))
+
+    async def pull(self, name: str, output: Callable[[bytes], None]) -> None:
+        def pull(auth: dict[str, str] | None) -> None:
+            repository, tag = parse_repository_tag(name)
+            try:
+                for line in self._api.pull(repository, tag or "latest", True, auth, decode=True):
+                    if "error" in line:
+                        raise EngineError(line["error"])
+                    if not line.get("progressDetail"):
+                        output(f"{line.get('id', '')} {line.get('status', '')}\n".lstrip().encode())
+            except APIError as error:
+                raise EngineError(error.explanation) from None
+
+        def pull_even_without_credentials() -> None:
+            self._api.ping()
+            try:
+                pull(None)
+            except DockerException as helper:
+                try:
+                    pull({})
+                except EngineError as error:
+                    raise EngineError(f"{error} (Docker's credential helper failed: {helper})") from None
+
+        await self._ask(pull_even_without_credentials)
+
+    async def remove_image(self, name: str, *, even_if_used: bool = False) -> bool:
+        def remove() -> bool:
+            try:
+                self._api.remove_image(name, force=even_if_used)
+            except APIError as error:
+                if error.status_code not in (404, 409):
+                    raise
+                return bool(error.status_code == 404)
+            return True
+
+        return await self._do(remove)
+
+    def _create(self, blueprint: Blueprint) -> None:
+        confinement = self._confinement(blueprint.limits) if blueprint.limits else {}
+        if blueprint.network != "host":
+            confinement["extra_hosts"] = {HOSTNAME: "127.0.0.1"}
+        created = self._api.create_container(
+            blueprint.image,
+            name=blueprint.name,
+            entrypoint=list(blueprint.command[:1]),
+            command=list(blueprint.command[1:]),
+            user="0",
+            working_dir="/",
+            hostname=None if blueprint.network == "host" else HOSTNAME,
+            labels={**blueprint.labels, "hutch.container": blueprint.name},
+            healthcheck={"test": ["NONE"]},
+            stop_signal="SIGTERM",
+            use_config_proxy=False,
+            host_config=self._api.create_host_config(
+                init=True, network_mode=blueprint.network, runtime=blueprint.runtime, **confinement
+            ),
+        )
+        dropped = [w for w in created.get("Warnings") or [] if "discarded" in w and "swap" not in w]
+        if dropped:
+            self._api.remove_container(blueprint.name, force=True, v=True)
+            raise EngineError(f"the engine cannot apply the sandbox's limits: {' '.join(dropped)}")
+
+    def _confinement(self, limits: Limits) -> dict[str, Any]:
+        cpus, available = limits.cpus or min(2, self._machine["NCPU"]), self._machine["NCPU"]
+        if cpus > available:
+            raise EngineError(f"the spec asks for {cpus:g} CPUs, and the engine has {available}")
+        gpus = [DeviceRequest(count=limits.gpus, capabilities=[["gpu"]])] if limits.gpus else None
+        return {
+            "cap_drop": ["ALL"],
+            "cap_add": CAPABILITIES,
+            "security_opt": ["no-new-privileges"],
+            "pids_limit": MAX_PROCESSES,
+            "nano_cpus": int(cpus * 1e9),
+            "mem_limit": limits.memory,
+            "memswap_limit": limits.memory,
+            "shm_size": limits.memory // 4,
+            "device_requests": gpus,
+        }
+
+    @functools.cached_property
+    def _machine(self) -> dict[str, Any]:
+        return dict(self._api.info())
+
+    def _flatten(self, container: str, tag: str, labels: Mapping[str, str], env: list[str]) -> None:
+        def quoted(pair: Sequence[str]) -> str:
+            value = pair[1].replace("\\", "\\\\").replace('"', '\\"').replace("$", "\\$")
+            return f'{pair[0]}="{value}"'
+
+        changes = [f"ENV {quoted(variable.split('=', 1))}" for variable in env]
+        changes += [f"LABEL {quoted(label)}" for label in labels.items()]
+        repository, version = tag.split(":")
+        running = self._api.inspect_container(container)["State"]["Running"]
+        with contextlib.ExitStack() as stack:
+            if running:
+                self._api.pause(container)
+                stack.callback(self._api.unpause, container)
+            # docker-py's own import cannot set the comment.
+            query = {
+                "fromSrc": "-",
+                "repo": repository,
+                "tag": version,
+                "message": SIGNATURE,
+                "changes": changes,
+            }
+            url = self._api._url("/images/create")
+            self._api._result(self._api.post(url, params=query, data=self._api.export(container)))
+
+    async def _ask(self, call: Callable[[], T]) -> T:
+        """A call that can be walked away from."""
+        with self._translated():
+            return await in_thread(call)
+
+    async def _do(self, call: Callable[[], T]) -> T:
+        """A call that changes something, and so is seen to its end."""
+        with self._translated():
+            return await finish_in_thread(call)
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except APIError as error:
+            reason = str(error.explanation or error)
+            if "no such container" in reason.lower():
+                raise SandboxError("the sandbox's container has been removed") from None
+            if "no space left" in reason.lower():
+                raise StorageError(f"the engine's disk is full; try `hutch prune` ({reason})") from None
+            raise EngineError(f"the engine refused: {reason}") from None
+        except (DockerException, requests.RequestException, ConnectionError) as error:
+            cause: BaseException = error
+            while cause.__context__:
+                cause = cause.__context__
+            raise EngineUnreachableError(
+                f"no Docker engine answers at {self.endpoint} ({cause}). "
+                "Start Docker, or choose another engine with `docker context use` or DOCKER_HOST."
+            ) from None
+
+
+def _image(found: dict[str, Any]) -> Image:
+    config = found.get("Config") or {}
+    tags, labels = tuple(found.get("RepoTags") or ()), config.get("Labels") or {}
+    created = _seconds(found["Created"]) if found.get("Created") else 0
+    return Image(
+        found["Id"],
+        tags,
+        labels,
+        found["Size"],
+        created,
+        config.get("User") or "",
+        tuple(found["RootFS"].get("Layers") or ()),
+    )
+
+
+def _seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()

@@ -1,0 +1,71 @@
+"""Joins the stream of a `docker exec` to an asyncio protocol."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import struct
+import subprocess
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from hutch.errors import EngineError
+
+HEADER = struct.Struct(">BxxxI")
+
+
+async def join(hijacked: Any, container: str, command: Sequence[str], protocol: asyncio.Protocol) -> None:
+    """Use docker-py's socket if there is one. asyncio cannot drive TLS, ssh or named-pipe ones, so for
+    those engines the `docker` command carries the stream."""
+    loop = asyncio.get_running_loop()
+    if hijacked is not None:
+        stream = hijacked._sock.dup()
+        hijacked._response.close()
+        hijacked.close()
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        await loop.create_connection(lambda: Demultiplexer(protocol), sock=stream)
+        return
+    ours, theirs = socket.socketpair()
+    argv = ["docker", "exec", "--interactive", "--user=0", container, *command]
+    with theirs:
+        try:
+            fd = theirs.fileno()
+            client = subprocess.Popen(argv, stdin=fd, stdout=fd, stderr=fd, start_new_session=True)
+        except FileNotFoundError:
+            ours.close()
+            raise EngineError("an engine behind TLS or ssh needs the `docker` command on the PATH") from None
+    threading.Thread(target=client.wait, daemon=True).start()
+    await loop.create_connection(lambda: protocol, sock=ours)
+
+
+class Demultiplexer(asyncio.Protocol):
+    """Strips the header that the engine puts before each piece of output."""
+
+    def __init__(self, inner: asyncio.Protocol) -> None:
+        self._inner = inner
+        self._header = b""
+        self._left = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._inner.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._inner.connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        pieces, rest = [], memoryview(data)
+        while rest:
+            if self._left:
+                pieces.append(rest[: self._left])
+                rest, self._left = rest[self._left :], self._left - len(pieces[-1])
+                continue
+            wanted = HEADER.size - len(self._header)
+            self._header, rest = self._header + rest[:wanted], rest[wanted:]
+            if len(self._header) == HEADER.size:
+                stream, self._left = HEADER.unpack(self._header)
+                if stream > 2:  # not a header, but the engine's own complaint
+                    pieces.append(memoryview(self._header))
+                self._header = b""
+        if pieces:
+            self._inner.data_received(b"".join(pieces))

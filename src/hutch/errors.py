@@ -1,0 +1,122 @@
+"""Every error that hutch raises on purpose. File errors are the built-in ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from hutch.sandbox import ExecResult
+
+
+class HutchError(Exception):
+    """The base of them all."""
+
+
+class Problem(NamedTuple):
+    """One mistake in a spec."""
+
+    path: str
+    message: str
+
+
+class SpecError(HutchError, ValueError):
+    """A spec has mistakes. `problems` lists them all."""
+
+    def __init__(self, problems: Iterable[Problem], source: str = "the spec") -> None:
+        self.problems = list(problems)
+        self.source = source
+        super().__init__(self.problems, source)
+
+    def __str__(self) -> str:
+        count = "a mistake" if len(self.problems) == 1 else f"{len(self.problems)} mistakes"
+        lines = [f"  {path}: {message}" for path, message in self.problems]
+        return "\n".join([f"{self.source} has {count}:", *lines])
+
+
+class UsageError(HutchError, ValueError):
+    """An argument or a setting makes no sense."""
+
+
+class EngineError(HutchError):
+    """The container engine refused or failed."""
+
+
+class EngineUnreachableError(EngineError):
+    """The container engine does not answer."""
+
+
+class BuildError(HutchError):
+    """A layer could not be built. The message ends with the step's last output."""
+
+
+class StorageError(HutchError):
+    """The ledger cannot be read or written, or a disk is full."""
+
+
+class NotFoundError(HutchError, LookupError):
+    """There is no such sandbox, checkpoint or approval."""
+
+
+class OwnershipError(HutchError):
+    """Another process owns the sandbox."""
+
+
+class SandboxError(HutchError):
+    """The sandbox is gone, closed or broken."""
+
+
+class ExecTimeoutError(HutchError, TimeoutError):
+    """A command ran out of time, and was killed. `result` holds its output so far."""
+
+    result: ExecResult
+
+
+class UnsupportedError(HutchError):
+    """The spec's CLI, or the driver, cannot do that."""
+
+
+class TurnError(HutchError):
+    """A turn failed. The agent can take another."""
+
+
+class CliError(TurnError):
+    """The CLI exited, or refused a command."""
+
+
+class ModelError(TurnError):
+    """The model's provider refused, or could not be reached. `status` is its last HTTP status, if any."""
+
+    status: int | None = None
+
+
+class AuthenticationError(ModelError):
+    """The provider refused the key."""
+
+
+_BY_CODE: dict[str, type[HutchError]] = {
+    "auth": AuthenticationError,
+    "model": ModelError,
+    "cli": CliError,
+    "cli_killed": CliError,
+    "interrupted": TurnError,
+    "turn": TurnError,
+    "unsupported": UnsupportedError,
+    "invalid": UsageError,
+    "owner": OwnershipError,
+    "disk_full": StorageError,
+    "engine": EngineError,
+    "sandbox": SandboxError,
+}
+
+
+def from_code(code: str, message: str, status: int | None = None) -> HutchError:
+    """The error for a code from a sandbox or the log. Neither can name a class that is not listed here."""
+    error = _BY_CODE.get(code, SandboxError)(message)
+    if isinstance(error, ModelError):
+        error.status = status
+    return error
+
+
+def code_of(error: HutchError) -> str:
+    return next((code for code, kind in _BY_CODE.items() if kind is type(error)), "turn")

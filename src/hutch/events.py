@@ -1,0 +1,164 @@
+"""What happens in a sandbox, as it is stored in the log and streamed to callers."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+Status = Literal["done", "aborted", "budget"]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class BaseEvent(_Model):
+    type: str
+    seq: int = Field(default=0, description="The place in the sandbox's log: from 1, with no gaps.")
+    turn: int | None = Field(default=None, description="The turn's number, from 1; null between turns.")
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+class TurnStart(BaseEvent):
+    type: Literal["turn_start"] = "turn_start"
+    message: str
+
+
+class Failure(_Model):
+    code: str
+    message: str
+    status: int | None = Field(default=None, description="The provider's HTTP status.")
+
+
+class TurnEnd(BaseEvent):
+    type: Literal["turn_end"] = "turn_end"
+    status: Status | Literal["failed"]
+    error: Failure | None = None
+
+
+class Text(BaseEvent):
+    """A piece of the reply."""
+
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Thinking(BaseEvent):
+    """A piece of the model's reasoning."""
+
+    type: Literal["thinking"] = "thinking"
+    text: str
+
+
+class ReplyEnd(BaseEvent):
+    """One model call's text is whole: no later `retry` or `interrupted` voids it."""
+
+    type: Literal["reply_end"] = "reply_end"
+
+
+class _ToolEvent(BaseEvent):
+    tool_call_id: str = Field(max_length=4096)
+    tool_name: str = Field(max_length=4096)
+
+
+class ToolStart(_ToolEvent):
+    type: Literal["tool_start"] = "tool_start"
+    args: dict[str, Any]
+
+
+class ToolUpdate(_ToolEvent):
+    type: Literal["tool_update"] = "tool_update"
+    partial_result: str = Field(description="Output since the last update.")
+
+
+class ToolEnd(_ToolEvent):
+    type: Literal["tool_end"] = "tool_end"
+    result: str
+    is_error: bool
+
+
+class Retry(BaseEvent):
+    """A model call failed and is made again. Text since the last `reply_end` is void."""
+
+    type: Literal["retry"] = "retry"
+    reason: str
+
+
+class Interrupted(BaseEvent):
+    """The CLI or its sandbox died, and the turn goes on. Text since the last `reply_end` is void."""
+
+    type: Literal["interrupted"] = "interrupted"
+    reason: str
+
+
+class Usage(_Model):
+    """Tokens and their cost. The three kinds of input do not overlap."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost_usd: float | None = Field(default=None, description="Null if no price is known.")
+    model_calls: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens + self.cached_tokens + self.cache_write_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        costs = [cost for cost in (self.cost_usd, other.cost_usd) if cost is not None]
+        counts = {n: getattr(self, n) + getattr(other, n) for n in Usage.model_fields if n != "cost_usd"}
+        return Usage(**counts, cost_usd=sum(costs) if costs else None)
+
+
+class UsageEvent(Usage, BaseEvent):
+    """One model call, as the gateway metered it."""
+
+    type: Literal["usage"] = "usage"
+    provider: str
+    model: str
+    estimated: bool = Field(default=False, description="The reply ended before it gave its own counts.")
+
+
+class Compaction(BaseEvent):
+    type: Literal["compaction"] = "compaction"
+    reason: str
+    summary: str = ""
+    tokens_before: int | None = None
+
+
+class CheckpointEvent(BaseEvent):
+    type: Literal["checkpoint"] = "checkpoint"
+    action: Literal["saved", "rewound", "branched"]
+    checkpoint: int
+    label: str | None = None
+    parent: str | None = Field(default=None, description="In a branch, the sandbox that it came from.")
+
+
+class NetworkDenied(BaseEvent):
+    type: Literal["network_denied"] = "network_denied"
+    host: str
+    port: int
+    reason: str
+    hint: str | None = Field(default=None, description="The line to add to the spec to allow it.")
+
+
+class Custom(BaseEvent):
+    type: Literal["custom"] = "custom"
+    name: str
+    data: Any = None
+
+
+# A sandbox may report what its CLI does. What hutch decides or measures comes from the host alone.
+SandboxEvent = (
+    Text | Thinking | ReplyEnd | ToolStart | ToolUpdate | ToolEnd | Retry | Interrupted | Compaction | Custom
+)
+Event = SandboxEvent | TurnStart | TurnEnd | UsageEvent | CheckpointEvent | NetworkDenied
+
+_LAZY = ConfigDict(defer_build=True)
+EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")], config=_LAZY)
+SANDBOX_EVENT: TypeAdapter[SandboxEvent] = TypeAdapter(
+    Annotated[SandboxEvent, Field(discriminator="type")], config=_LAZY
+)

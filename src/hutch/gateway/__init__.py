@@ -1,0 +1,1 @@
+"""The host's side of all that a sandbox sends out: model calls, and other traffic."""

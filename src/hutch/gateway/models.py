@@ -1,0 +1,94 @@
+"""Model calls: the gateway adds the key, streams the reply, and meters it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from hutch.events import UsageEvent
+from hutch.gateway import web_tools
+from hutch.gateway.exchange import Exchange, Refusal
+from hutch.gateway.meter import Meter
+from hutch.gateway.paths import Endpoint, endpoint_for
+from hutch.gateway.upstream import Unreachable, Upstream, relay
+from hutch.spec.access import SHORTEST_SECRET, Access, Route
+from hutch.spec.model import AgentSpec
+from hutch.threads import finish
+
+KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
+
+
+class Account(Protocol):
+    """Whoever pays for the calls."""
+
+    @property
+    def has_been_answered(self) -> bool: ...
+
+    async def admit(self, provider: str, model: str) -> None:
+        """Record a call before it is sent, or raise Refusal."""
+
+    async def settle(self, usage: UsageEvent | None) -> None:
+        """Follows every `admit`. There is no usage if the provider refused the call."""
+
+
+class ModelGateway:
+    def __init__(
+        self, settings: Callable[[], tuple[AgentSpec, Access]], account: Account, upstream: Upstream
+    ) -> None:
+        self._settings = settings
+        self._account = account
+        self._upstream = upstream
+        self._calls: set[asyncio.Task[object]] = set()
+        self.last_status: int | None = None
+
+    async def __call__(self, exchange: Exchange) -> None:
+        spec, access = self._settings()
+        provider, _, path = exchange.path[1:].partition("/")
+        route, endpoint = access.routes.get(provider), endpoint_for(f"/{path}", exchange.query)
+        if not route or not endpoint or endpoint.api not in route.bases or exchange.request.method != "POST":
+            raise Refusal(404, "the gateway forwards only inference requests, to the spec's providers")
+        body = exchange.json()
+        web_tools.check(spec, endpoint.api, body)
+        model = str(endpoint.model or body.get("model"))[:200]
+        del body
+        if not endpoint.billed:
+            await self._forward(exchange, route, endpoint, Meter(endpoint.api, 0))
+            return
+        await self._account.admit(provider, model)
+        meter, task = Meter(endpoint.api, len(exchange.body)), asyncio.current_task()
+        assert task
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
+        charged = True  # a call that is abandoned before its reply may still be billed
+        try:
+            charged = await self._forward(exchange, route, endpoint, meter)
+        except Refusal:
+            charged = False
+            raise
+        finally:
+            prices = spec.prices if provider == access.provider else None
+            await finish(self._account.settle(meter.finish(provider, model, prices) if charged else None))
+
+    async def drain(self) -> None:
+        """Give the calls that are ending a moment to be metered: a CLI stops reading before the last byte."""
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=1)
+
+    async def _forward(self, exchange: Exchange, route: Route, endpoint: Endpoint, meter: Meter) -> bool:
+        url = route.bases[endpoint.api] + endpoint.path
+        header = None if route.bearer else KEY_HEADERS.get(endpoint.api)
+        secrets = {header: route.key} if header and route.key else {}
+        if route.key and not header:
+            secrets = {"authorization": f"Bearer {route.key}"}
+        self.last_status = None
+        try:
+            async with self._upstream.send(exchange, url, secrets) as response:
+                self.last_status = None if response.is_success else response.status_code
+                meter.start(response.headers.get("content-type", ""))
+                hidden = [route.key] if route.key and len(route.key) >= SHORTEST_SECRET else []
+                await relay(response, exchange, hidden, meter.feed)
+                return response.is_success
+        except Unreachable as error:
+            # A server that has never answered is a wrong address, which retrying would only hide.
+            raise error if self._account.has_been_answered else Refusal(400, str(error)) from None

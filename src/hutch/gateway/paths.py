@@ -1,0 +1,38 @@
+"""The only paths that the gateway forwards. A key that can also manage files or billing cannot do so here."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from hutch.spec.model import Api
+
+
+class Endpoint(NamedTuple):
+    api: Api
+    path: str  # to be appended to the provider's base, as its SDK would
+    billed: bool
+    model: str | None = None
+
+
+_PATHS: list[tuple[Api, str, str]] = [
+    ("anthropic", "/v1", r"(?:/v1)?(?P<path>/messages(?P<free>/count_tokens)?)"),
+    ("openai-chat", "", r"(?:/v1)?(?P<path>/chat/completions)"),
+    ("openai-responses", "", r"(?:/v1)?(?P<path>/responses(?:/compact)?)"),
+    (
+        "gemini",
+        "/v1beta",
+        r"(?:/v1beta)?(?P<path>/models/(?P<model>[\w.-]+):(?:(?:streamG|g)enerateContent|(?P<free>countTokens)))",
+    ),
+]
+_QUERIES = {"alt=sse", "beta=true"}
+
+
+def endpoint_for(path: str, query: str) -> Endpoint | None:
+    for api, prefix, pattern in _PATHS:
+        if found := re.fullmatch(pattern, path, re.ASCII):
+            parts = found.groupdict()
+            kept = "&".join(item for item in query.split("&") if item in _QUERIES)
+            target = f"{prefix}{parts['path']}?{kept}".removesuffix("?")
+            return Endpoint(api, target, not parts.get("free"), parts.get("model"))
+    return None

@@ -1,0 +1,113 @@
+"""Passing a sandbox's request on to a server, with secrets that the sandbox never sees."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+
+import httpx
+
+from hutch.gateway.exchange import Exchange, Refusal
+from hutch.office import httpx_options
+from hutch.threads import finish, in_thread
+from hutch_bridge.link import Fault
+
+# A model may think for minutes before its first byte.
+TIMEOUT = httpx.Timeout(900, connect=30, pool=None)
+MAX_ERROR = 1024 * 1024
+
+_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
+_NOT_SENT = _HOP | {"host", "cookie", "accept-encoding", "content-encoding", "expect", "forwarded"}
+_NOT_SENT |= {"authorization", "proxy-authorization", "x-api-key", "x-goog-api-key", "api-key"}
+_NOT_SENT |= {"x-http-method-override", "x-forwarded-host"}
+_NOT_RETURNED = _HOP | {"content-encoding", "set-cookie", "location", "alt-svc"}
+
+
+class Unreachable(Refusal):
+    """No connection could be made, so the server saw nothing."""
+
+
+class Upstream:
+    """One sandbox's connections. It follows no redirect, so a secret goes to the named origin alone."""
+
+    def __init__(self) -> None:
+        self._client: httpx.AsyncClient | None = None
+
+    async def prepare(self) -> httpx.AsyncClient:
+        if not self._client:
+            limits = httpx.Limits(max_connections=None, keepalive_expiry=60)
+            client = await in_thread(
+                lambda: httpx.AsyncClient(timeout=TIMEOUT, limits=limits, **httpx_options())
+            )
+            self._client = self._client or client
+        return self._client
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.aclose()
+
+    @contextlib.asynccontextmanager
+    async def send(
+        self, exchange: Exchange, url: str, secrets: Mapping[str, str]
+    ) -> AsyncIterator[httpx.Response]:
+        """Send the request with `secrets` as further headers. A failure to get a reply is a Refusal."""
+        client = self._client or await self.prepare()
+        asked = exchange.request
+        headers = {
+            name.lower(): value for name, value in asked.headers.items() if name.lower() not in _NOT_SENT
+        }
+        headers |= {"accept-encoding": "identity", **{name.lower(): value for name, value in secrets.items()}}
+        origin = url.split("/")[2]
+        try:
+            request = httpx.Request(
+                asked.method,
+                url,
+                headers=headers,
+                content=exchange.body,
+                extensions={"timeout": TIMEOUT.as_dict()},
+            )
+            response = await client.send(request, stream=True)
+        except (httpx.LocalProtocolError, UnicodeError):
+            raise Refusal(400, "the request has a header that cannot be sent") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise Unreachable(502, f"cannot reach {origin}: {str(error) or 'no answer'}") from None
+        except httpx.HTTPError as error:
+            raise Refusal(502, f"{origin} gave no reply ({type(error).__name__})") from None
+        try:
+            yield response
+        except httpx.HTTPError as error:
+            raise Fault("closed", f"the reply from {origin} broke off ({type(error).__name__})") from None
+        finally:
+            await finish(response.aclose())
+
+
+async def relay(
+    response: httpx.Response,
+    exchange: Exchange,
+    secrets: Iterable[str],
+    watch: Callable[[bytes], object] = lambda _: None,
+) -> None:
+    """Pass the reply back, each piece as it arrives."""
+    headers = [(name, value) for name, value in response.headers.multi_items() if name not in _NOT_RETURNED]
+    if response.is_success:
+        await exchange.start(response.status_code, headers)
+        async for chunk in response.aiter_bytes():
+            watch(chunk)
+            await exchange.write(chunk)
+        return
+    # Some servers quote the key that they refuse.
+    body = b""
+    async for chunk in response.aiter_bytes():
+        body += chunk
+        if len(body) > MAX_ERROR:
+            break
+    for secret in secrets:
+        body = body.replace(secret.encode(), b"[hidden]")
+        headers = [(name, value.replace(secret, "[hidden]")) for name, value in headers]
+    if response.status_code in (400, 401, 403, 404):
+        headers = [
+            *(header for header in headers if header[0] != "x-should-retry"),
+            ("x-should-retry", "false"),
+        ]
+    await exchange.start(response.status_code, headers)
+    await exchange.write(body)

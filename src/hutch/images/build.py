@@ -1,0 +1,186 @@
+"""Builds the layers that the engine does not have yet."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import urlsplit
+
+from hutch import office
+from hutch.drivers import Blueprint, Driver, Image
+from hutch.errors import BuildError, EngineError, EngineUnreachableError
+from hutch.images import bundles, marks
+from hutch.images.plan import Layer, base_image, keys, plan
+from hutch.spec.checking import Checked
+from hutch.threads import in_thread
+from hutch_bridge import layout, trust
+
+OUTPUT_KEPT = 4000
+
+
+@dataclass(frozen=True)
+class Progress:
+    """News of one step of a load. Each is `cached`, or `running` and then `done`, with `output` between."""
+
+    step: str
+    status: Literal["cached", "waiting", "running", "output", "done"]
+    seconds: float = 0
+    output: str = ""
+
+
+OnProgress = Callable[[Progress], object]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    image: str
+    tag: str
+    user: str
+    cached: bool
+
+
+class StepReport:
+    """Tells the caller of one step, and keeps the end of its output for an error."""
+
+    def __init__(self, title: str, on_progress: OnProgress | None) -> None:
+        self._title = title
+        self._tell = on_progress or (lambda _: None)
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._loop = asyncio.get_running_loop()
+        self._tail = ""
+
+    def __enter__(self) -> StepReport:
+        self._started = time.monotonic()
+        self._tell(Progress(self._title, "running"))
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self._tell(Progress(self._title, "done", time.monotonic() - self._started))
+
+    def output(self, chunk: bytes) -> None:
+        text = self._decode(chunk)
+        self._tail = (self._tail + text)[-OUTPUT_KEPT:]
+        self._tell(Progress(self._title, "output", time.monotonic() - self._started, text))
+
+    def output_from_thread(self, chunk: bytes) -> None:
+        self._loop.call_soon_threadsafe(self.output, chunk)
+
+    def require_success(self, exit_code: int) -> None:
+        if exit_code != 0:
+            tail = self._tail.strip().splitlines()[-20:]
+            raise BuildError("\n  ".join([f"{self._title} exited {exit_code}", *tail]))
+
+
+async def build(
+    driver: Driver, checked: Checked, *, rebuild: bool = False, on_progress: OnProgress | None = None
+) -> Snapshot:
+    """The spec's snapshot. If a step fails or the call is cancelled, the layers before it stay cached."""
+    spec, tell = checked.spec, on_progress or (lambda _: None)
+    base = await _base(driver, base_image(spec), on_progress)
+    user = spec.user or base.user
+    layers = plan(spec, checked.dependencies, user)
+    chain = await in_thread(lambda: keys(base.id, layers))
+    tags = [marks.layer_tag(key) for key in chain]
+    marks.note_use(tags)
+
+    image, have = base, 0
+    for count in () if rebuild else range(len(layers), 0, -1):
+        if found := await driver.image(tags[count - 1]):
+            image, have = found, count
+            break
+    for layer in layers[:have]:
+        tell(Progress(layer.title, "cached"))
+
+    built = False
+    for layer, tag in zip(layers[have:], tags[have:], strict=True):
+        async with _only_builder(tag, lambda: tell(Progress(layer.title, "waiting"))):  # noqa: B023
+            found = await driver.image(tag)
+            if found and not rebuild:
+                image = found
+                tell(Progress(layer.title, "cached"))
+                continue
+            with StepReport(layer.title, on_progress) as report:
+                env = checked.access.env if layer.gets_env else {}
+                labels = {marks.NAME: spec.name, marks.STEP: layer.title, marks.KIND: "layer"}
+                labels[marks.SNAPSHOT] = str(layer is layers[-1]).lower()
+                image, built = await _build_layer(driver, image, layer, tag, labels, env, report), True
+    return Snapshot(image.id, tags[-1], user, cached=not built)
+
+
+async def _base(driver: Driver, name: str, on_progress: OnProgress | None) -> Image:
+    if image := await driver.image(name):
+        return image
+    try:
+        with StepReport(f"pull {name}", on_progress) as report:
+            await driver.pull(name, report.output_from_thread)
+    except EngineUnreachableError:
+        raise
+    except EngineError as error:
+        advice = 'Set "image" in the spec, or HUTCH_BASE_IMAGE, to one that the engine has or can pull.'
+        raise BuildError(f"the base image {name} cannot be pulled: {error}\n{advice}") from None
+    return await _base(driver, name, on_progress)
+
+
+async def _build_layer(
+    driver: Driver,
+    parent: Image,
+    layer: Layer,
+    tag: str,
+    labels: Mapping[str, str],
+    env: Mapping[str, str],
+    report: StepReport,
+) -> Image:
+    name = f"hutch-build-{os.urandom(6).hex()}"
+    proxies, certificates = office.proxy_variables(), office.extra_certificates()
+    files = {**layer.files, **({trust.EXTRA: certificates.encode()} if certificates else {})}
+    env = {"DEBIAN_FRONTEND": "noninteractive", **proxies, **(trust.VARIABLES if certificates else {}), **env}
+    prelude = f'{trust.INSTALL if certificates else ""}\nPATH="$PATH:{layout.BIN}" exec "$@"'
+    own = {marks.KIND: "build", marks.BUILDING: tag, marks.LEDGER: marks.home_id()}
+    # What a killed host left behind. No live build of this layer can exist while the lock is held.
+    for stale in await driver.containers():
+        if own.items() <= stale.labels.items():
+            await driver.remove(stale.name)
+    try:
+        await driver.create(Blueprint(name, parent.id, ["sleep", "86400"], own, network=_network(proxies)))
+        if files:
+            with await in_thread(lambda: bundles.archive(files)) as archive:
+                await driver.put(name, archive)
+        await driver.start(name)
+        command = ["sh", "-c", prelude, "layer", *layer.command]
+        try:
+            report.require_success(await driver.run(name, command, env, report.output_from_thread))
+        except (BuildError, EngineError):
+            container = await driver.container(name)
+            if container and container.exit_code == 127:
+                raise BuildError("the image has no shell; hutch needs one with bash and glibc") from None
+            raise
+        return await driver.commit(name, tag, labels)
+    finally:
+        await driver.remove(name)
+
+
+def _network(proxies: Mapping[str, str]) -> str:
+    """A proxy on the host's loopback is out of reach from the engine's ordinary network."""
+    hosts = {urlsplit(proxies.get(name, "")).hostname for name in ("http_proxy", "https_proxy")}
+    return "host" if hosts & {"localhost", "127.0.0.1", "::1"} else "default"
+
+
+@contextlib.asynccontextmanager
+async def _only_builder(tag: str, on_wait: Callable[[], object]) -> AsyncIterator[None]:
+    told = False
+    while True:
+        with marks.try_lock(tag) as held:
+            if held:
+                yield
+                return
+        if not told:
+            on_wait()
+            told = True
+        await asyncio.sleep(0.1)

@@ -1,0 +1,86 @@
+"""Host files that go into a layer: their digest, for its key, and their archive, for its build."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import os
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+import hutch_bridge
+from hutch_bridge import layout
+
+Bundle = Mapping[str, Path | bytes]  # by absolute path in the container
+
+
+def digest(bundle: Bundle) -> str:
+    """Covers names, contents, links and run bits; not times, owners, or where the files are on the host."""
+    total = hashlib.sha256()
+    for name, source in _members(bundle):
+        if isinstance(source, bytes):
+            facts = f"file {hashlib.sha256(source).hexdigest()}"
+        elif source.is_symlink():
+            facts = f"link {os.readlink(source)}"
+        elif source.is_dir():
+            facts = "folder"
+        else:
+            with source.open("rb") as file:
+                facts = f"{_mode(source):o} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+        total.update(os.fsencode(f"{name}\0{facts}\0"))
+    return total.hexdigest()
+
+
+def archive(bundle: Bundle) -> IO[bytes]:
+    """A tar archive in a temporary file, with everything owned by root."""
+    packed = tempfile.TemporaryFile()  # noqa: SIM115
+    with tarfile.open(fileobj=packed, mode="w") as tar:
+        for name, source in _members(bundle):
+            member = tarfile.TarInfo(name.lstrip("/"))
+            member.mtime = int(time.time())
+            if isinstance(source, bytes):
+                member.size = len(source)
+                tar.addfile(member, io.BytesIO(source))
+            elif source.is_symlink():
+                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(source)
+                tar.addfile(member)
+            elif source.is_dir():
+                member.type, member.mode = tarfile.DIRTYPE, 0o755
+                tar.addfile(member)
+            else:
+                member.size, member.mode = source.stat().st_size, _mode(source)
+                with source.open("rb") as file:
+                    tar.addfile(member, file)
+    packed.seek(0)
+    return packed
+
+
+@functools.cache
+def bridge() -> Bundle:
+    root = Path(hutch_bridge.__file__).parent
+    sources = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".mjs"))
+    return {
+        f"{layout.ROOT}/{path.relative_to(root.parent).as_posix()}": path.read_bytes() for path in sources
+    }
+
+
+@functools.cache
+def bridge_version() -> str:
+    return digest(bridge())[:16]
+
+
+def _mode(path: Path) -> int:
+    return 0o755 if path.stat().st_mode & 0o100 else 0o644
+
+
+def _members(bundle: Bundle) -> Iterator[tuple[str, Path | bytes]]:
+    for name, source in bundle.items():
+        yield name, source
+        if isinstance(source, Path) and source.is_dir() and not source.is_symlink():
+            inside = [p for p in sorted(source.iterdir()) if p.is_symlink() or p.is_dir() or p.is_file()]
+            yield from _members({f"{name}/{path.name}": path for path in inside})

@@ -1,0 +1,68 @@
+"""How hutch recognises its own images and containers, and knows which layers are wanted."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from hutch.settings import cache_dir, state_dir
+
+KIND = "hutch.kind"  # layer, checkpoint, build or sandbox
+NAME = "hutch.name"
+STEP = "hutch.step"
+SNAPSHOT = "hutch.snapshot"  # "true" on a spec's last layer
+BUILDING = "hutch.building"
+SANDBOX = "hutch.sandbox"
+LEDGER = "hutch.ledger"
+
+LAYERS = "hutch-layer"
+CHECKPOINTS = "hutch-checkpoint"
+
+
+def layer_tag(key: str) -> str:
+    return f"{LAYERS}:{key[:24]}"
+
+
+def home_id() -> str:
+    """Tells this user's builds from others' on a shared engine."""
+    return hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{state_dir()}")).hexdigest()[:12]
+
+
+def note_use(tags: Iterable[str]) -> None:
+    """The engine does not record when an image was last wanted, and `prune` must know."""
+    for tag in tags:
+        _file(tag, "used").touch()
+
+
+def last_use(tag: str) -> float:
+    try:
+        return _file(tag, "used").stat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
+@contextlib.contextmanager
+def try_lock(tag: str) -> Iterator[bool]:
+    """Hold the right to build or remove a layer, unless another has it. A process's death releases it."""
+    import filelock
+
+    lock = filelock.FileLock(_file(tag, "lock"), thread_local=False, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        lock.release()
+
+
+def _file(tag: str, suffix: str) -> Path:
+    folder = cache_dir() / "layers"
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
+    return folder / f"{tag.partition(':')[2]}.{suffix}"

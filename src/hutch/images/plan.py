@@ -1,0 +1,129 @@
+"""Which layers a spec needs, and their keys. Nothing here touches an engine."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hutch.images import bundles
+from hutch.settings import load_settings
+from hutch.spec import variables
+from hutch.spec.dependencies import Dependency, gather
+from hutch.spec.model import AgentSpec, Step
+from hutch.spec.providers import KEY_VARIABLES
+from hutch.spec.reading import SpecSource, as_spec
+from hutch_bridge import layout
+from hutch_bridge.clis import find_adapter
+
+ALREADY_THERE = {"nodejs", "nodejs_22"}
+STAGING = "/tmp/hutch-files"
+
+
+@dataclass(frozen=True)
+class Layer:
+    title: str
+    command: Sequence[str]
+    files: bundles.Bundle = field(default_factory=dict)
+    gets_env: bool = False
+    named_env: Mapping[str, str] = field(default_factory=dict)
+
+    def key(self, parent: str) -> str:
+        inputs = [parent, list(self.command), bundles.digest(self.files), self.gets_env, self.named_env]
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+def setup_hash(spec: SpecSource) -> str:
+    """A hash of all that goes into the spec's image. Specs with the same hash share one snapshot."""
+    spec = as_spec(spec)
+    return keys(base_image(spec), plan(spec, gather(spec), spec.user or ""))[-1]
+
+
+def base_image(spec: AgentSpec) -> str:
+    return spec.image or load_settings().base_image
+
+
+def keys(base: str, layers: Sequence[Layer]) -> list[str]:
+    chain = [base]
+    for layer in layers:
+        chain.append(layer.key(chain[-1]))
+    return chain[1:]
+
+
+def plan(spec: AgentSpec, dependencies: Sequence[Dependency], user: str) -> list[Layer]:
+    layers = [_cli(spec)]
+    for dependency, remote in dependencies:
+        layers += _packages(dependency.packages, f"packages of {dependency.name}")
+        for number, step in enumerate(dependency.setup, 1):
+            layers.append(_step(spec, step, f"{dependency.name}'s setup step {number}", gets_env=not remote))
+    layers += _packages(spec.packages, "packages")
+    layers += _files(spec.files, "files", spec.workdir, user)
+    layers += [_step(spec, step, f"setup step {n}", gets_env=True) for n, step in enumerate(spec.setup, 1)]
+    trial = json.dumps({"cli": spec.cli, "user": user, "workdir": spec.workdir})
+    return [*layers, Layer("bridge", [*layout.command("check"), trial], bundles.bridge())]
+
+
+def _script(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def _cli(spec: AgentSpec) -> Layer:
+    facts = find_adapter(spec.cli).facts
+    version = spec.cli_version or facts.version
+    scripts = [["sh", "-c", _script("runtime.sh"), "runtime", facts.node]]
+    if facts.package:
+        # Left to float, a release's sibling packages move on and no longer fit it.
+        overrides = {} if version == "latest" else dict.fromkeys(facts.pinned_with, version)
+        manifest = {"private": True, "dependencies": {facts.package: version}, "overrides": overrides}
+        scripts.append(
+            ["sh", "-c", _script("cli.sh"), "cli", facts.program, facts.package, json.dumps(manifest)]
+        )
+    title = f"{facts.title} {version}" if facts.package else "runtime"
+    return Layer(title, ["sh", "-c", " && ".join(map(shlex.join, scripts))])
+
+
+def _packages(packages: Sequence[str], title: str) -> Iterator[Layer]:
+    if wanted := sorted(set(packages) - ALREADY_THERE):
+        script = (
+            'command -v apt-get >/dev/null || { echo "The image has no apt-get." >&2; exit 1; }\n'
+            'apt-get update -qq && apt-get install -y -qq --no-install-recommends "$@" && apt-get clean'
+        )
+        yield Layer(title, ["sh", "-c", script, "packages", *wanted])
+
+
+def _files(files: Mapping[str, str], title: str, workdir: str, user: str) -> Iterator[Layer]:
+    if not files:
+        return
+    home = f'"$(getent passwd {shlex.quote(user.partition(":")[0] or "0")} | cut -d: -f6)"'
+    lines, bundle = [], {}
+    for number, (inside, outside) in enumerate(sorted(files.items())):
+        bundle[f"{STAGING}/{number}"] = Path(outside)
+        if inside.endswith("/") and not Path(outside).is_dir():
+            inside += Path(outside).name
+        at_home = inside.startswith("~/")
+        target = home + shlex.quote(inside[1:]) if at_home else shlex.quote(posixpath.join(workdir, inside))
+        lines.append(f'to={target}; mkdir -p "$(dirname "$to")"; cp -RT {STAGING}/{number} "$to"')
+    yield Layer(title, ["sh", "-ec", "\n".join([*lines, f"rm -r {STAGING}"])], bundle)
+
+
+def _step(spec: AgentSpec, step: Step, title: str, *, gets_env: bool) -> Layer:
+    named = {
+        name: template
+        for name, template in spec.env.items()
+        if gets_env
+        and name not in KEY_VARIABLES
+        and not variables.names_in(template)
+        and re.search(rf"\b{name}\b", step.run)
+    }
+    return Layer(f'{title} "{step.name}"', step_command(step, spec.workdir), {}, gets_env, named)
+
+
+def step_command(step: Step, workdir: str) -> list[str]:
+    """The command that runs a step in its folder, which it makes if need be."""
+    folder = posixpath.normpath(posixpath.join(workdir, step.cwd or ""))
+    return ["sh", "-c", 'mkdir -p "$1" && cd "$1" && exec bash -ec "$2"', "step", folder, step.run]

@@ -1,0 +1,88 @@
+"""What sandboxes there are, and their logs. None of this needs ownership."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from hutch.drivers import Container, open_driver
+from hutch.images import marks
+from hutch.ledger import SandboxRow, open_ledger
+
+if TYPE_CHECKING:
+    from hutch.events import Event
+
+POLL_INTERVAL = 0.05
+
+State = Literal["starting", "working", "parked", "idle", "stopped", "missing", "closed", "untracked"]
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    """A sandbox, as the ledger and the engine together see it.
+
+    `parked` has an unfinished turn and no owner. `missing` has lost its container. `untracked` is a
+    container with hutch's label that this ledger does not know.
+    """
+
+    id: str
+    name: str
+    state: State
+    created: float
+    updated: float
+    key: str | None = None
+    owner: str | None = None
+    cost_usd: float | None = None
+    tokens: int = 0
+
+
+async def list_sandboxes(*, closed: bool = False) -> list[SandboxInfo]:
+    """Newest first. Closed ones, of which only the log is left, are listed if asked for."""
+    ledger = open_ledger()
+    # In this order, a sandbox that is being made cannot look untracked.
+    found = await open_driver().containers()
+    rows, busy = await ledger.sandboxes(closed=closed), await ledger.busy_sandboxes()
+    containers = {c.name: c for c in found if c.labels.get(marks.KIND) == "sandbox"}
+    listed = [_describe(row, containers.get(row.facts["container"]), row.id in busy) for row in rows]
+    known = {row.id for row in rows}
+    for container in containers.values():
+        if container.labels[marks.SANDBOX] not in known:
+            labels, made = container.labels, container.created
+            listed.append(SandboxInfo(labels[marks.SANDBOX], labels[marks.NAME], "untracked", made, made))
+    return sorted(listed, key=lambda info: -info.created)
+
+
+async def read_log(sandbox: str, after: int = 0, *, follow: bool = False) -> AsyncGenerator[Event, None]:
+    """A sandbox's events with a higher `seq` than `after`. Following ends when the sandbox is closed."""
+    from hutch.events import EVENT
+
+    ledger = open_ledger()
+    row = await ledger.find(sandbox)
+    while True:
+        while page := await ledger.events(row.id, after):
+            after = page[-1][0]
+            for _, body in page:
+                yield EVENT.validate_json(body)
+        if not follow or row.status == "closed":
+            return
+        await asyncio.sleep(POLL_INTERVAL)
+        row = await ledger.find(row.id)
+
+
+def _describe(row: SandboxRow, container: Container | None, busy: bool) -> SandboxInfo:
+    state: State
+    if row.status == "closed":
+        state = "closed"
+    elif row.status == "creating" and row.owner:
+        state = "starting"
+    elif not container:
+        state = "missing"
+    elif busy:
+        state = "working" if row.owner else "parked"
+    else:
+        state = "idle" if container.running else "stopped"
+    tokens = sum(count for name, count in row.usage.items() if name.endswith("_tokens"))
+    cost = row.usage.get("cost_usd")
+    return SandboxInfo(row.id, row.name, state, row.created, row.updated, row.key, row.owner, cost, tokens)

@@ -1,0 +1,81 @@
+"""The host's end of the link: opening it, and turning its failures into hutch's errors."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+from hutch.drivers import Driver
+from hutch.errors import SandboxError, from_code
+from hutch_bridge import layout
+from hutch_bridge.link import Fault, Handler, Link, LinkLost
+
+# The sandbox's error numbers are Linux's, whatever the host is.
+_ERRORS = {
+    1: "EPERM",
+    2: "ENOENT",
+    7: "E2BIG",
+    8: "ENOEXEC",
+    13: "EACCES",
+    17: "EEXIST",
+    20: "ENOTDIR",
+    21: "EISDIR",
+    22: "EINVAL",
+    27: "EFBIG",
+    28: "ENOSPC",
+    30: "EROFS",
+    36: "ENAMETOOLONG",
+    40: "ELOOP",
+    111: "ECONNREFUSED",
+}
+
+
+async def open_link(driver: Driver, container: str, handlers: Mapping[str, Handler]) -> Link:
+    end = _End(handlers)
+    await driver.connect(container, layout.command("relay"), end)
+    return end.link
+
+
+@contextlib.contextmanager
+def translated() -> Iterator[None]:
+    """Raise hutch's own errors, and the built-in file errors, for what goes wrong on a link."""
+    try:
+        yield
+    except Fault as fault:
+        raise _error_for(fault) from None
+    except LinkLost as lost:
+        raise SandboxError(f"the link to the sandbox was lost: {lost}") from None
+
+
+def _error_for(fault: Fault) -> Exception:
+    kind, _, number = fault.code.partition(":")
+    if kind != "os":
+        return from_code(fault.code, fault.message)
+    code = getattr(errno, _ERRORS.get(int(number) if number.isdecimal() else 0, "EIO"))
+    return OSError(code, f"{os.strerror(code)} in the sandbox", fault.message)
+
+
+class _End(asyncio.Protocol):
+    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+        self._handlers = handlers
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        stream = cast(asyncio.Transport, transport)
+
+        def write(data: bytes) -> None:
+            stream.write(data)
+            # The windows keep an honest bridge's backlog far smaller.
+            if stream.get_write_buffer_size() > 8 * 1024 * 1024:
+                stream.abort()
+
+        self.link = Link(write, stream.abort, self._handlers, is_host=True)
+
+    def data_received(self, data: bytes) -> None:
+        self.link.received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.link.close("the sandbox hung up")

@@ -1,0 +1,132 @@
+"""The `Sandbox` class."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hutch.errors import UsageError
+from hutch.link import translated
+from hutch.sandbox import transfer
+from hutch.sandbox.process import MAX_OUTPUT, ExecResult, Process
+from hutch_bridge.link import Channel, Link
+
+MAX_READ = 1024 * 1024 * 1024
+
+Command = str | Sequence[str]
+
+
+class Sandbox:
+    """Paths start at the working directory. A command that fails is a result; a dead sandbox is an error."""
+
+    def __init__(self, connect: Callable[[], Awaitable[Link]], memory: str) -> None:
+        self._connect = connect
+        self._memory = memory
+
+    async def exec(
+        self,
+        command: Command,
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        input: str | bytes | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> ExecResult:
+        """Run a bash command line, or a list of arguments, and keep `max_output` bytes of each stream.
+
+        It returns when the command does, and what the command put in the background lives on. A time-out
+        raises ExecTimeoutError. That, or cancelling the call, kills all that the command started.
+        """
+        request = _request(command, cwd, env, user, timeout) | {"max_output": max_output}
+        channel = await self.open("exec", request | {"stdin": input is not None})
+        async with Process(channel, timeout, self._memory) as process:
+            if input is None:
+                return await process.wait(max_output=max_output)
+            feeding = asyncio.create_task(_feed(process, input))
+            try:
+                return await process.wait(max_output=max_output)
+            finally:
+                feeding.cancel()
+                await asyncio.gather(feeding, return_exceptions=True)
+
+    async def spawn(
+        self,
+        command: Command,
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+    ) -> Process:
+        """Start a command, and return a handle to it. `terminal` gives it one: (rows, columns)."""
+        options = {"stdin": stdin or bool(terminal), "terminal": terminal, "announce": True}
+        channel = await self.open("exec", _request(command, cwd, env, user, timeout) | options)
+        try:
+            with translated():
+                await channel.receive()
+        except BaseException:
+            channel.close()
+            raise
+        return Process(channel, timeout, self._memory)
+
+    async def read_bytes(self, path: str) -> bytes:
+        """A file's content, up to 1 GiB. `download` has no limit."""
+        chunks, size = [], 0
+        with await self.open("read", {"path": os.fspath(path), "limit": MAX_READ}) as channel, translated():
+            async for chunk in channel.chunks():
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > MAX_READ:
+                    raise OSError(errno.EFBIG, "over the limit of 1 GiB; use download", path)
+        return b"".join(chunks)
+
+    async def read_file(self, path: str) -> str:
+        """A file's content as UTF-8 text. Raises UnicodeDecodeError if it is not that."""
+        return (await self.read_bytes(path)).decode()
+
+    async def write_file(self, path: str, content: str | bytes) -> None:
+        """Create or replace a file, and make its folders. If it fails, the old content is whole."""
+        with await self.open("write", {"path": os.fspath(path)}) as channel, translated():
+            await channel.write(content.encode() if isinstance(content, str) else content)
+            await channel.write_eof()
+            await channel.receive()
+
+    async def upload(self, source: str | os.PathLike[str], destination: str) -> None:
+        """Copy a file to `destination`, or a folder's contents into it. Run bits and links are kept."""
+        await transfer.upload(self, Path(source), os.fspath(destination))
+
+    async def download(self, source: str, destination: str | os.PathLike[str]) -> None:
+        """Copy a file to `destination`, or a folder's contents into it. Nothing is written outside it."""
+        await transfer.download(self, os.fspath(source), Path(destination))
+
+    async def open(self, operation: str, request: Any) -> Channel:
+        """Start one of the bridge's operations. This is for hutch's own modules."""
+        with translated():
+            return await (await self._connect()).open(operation, request)
+
+
+def _request(
+    command: Command, cwd: str | None, env: Mapping[str, str] | None, user: str | None, timeout: float | None
+) -> dict[str, Any]:
+    argv = ["bash", "-c", command] if isinstance(command, str) else [os.fspath(part) for part in command]
+    variables = dict(env or {})
+    if not argv:
+        raise UsageError("the command is empty")
+    if not all(
+        isinstance(text, str) and "\0" not in text for text in (*argv, *variables, *variables.values())
+    ):
+        raise UsageError("a command and its env take only strings, with no NUL character")
+    return {"argv": argv, "cwd": cwd and os.fspath(cwd), "env": variables, "user": user, "timeout": timeout}
+
+
+async def _feed(process: Process, data: str | bytes) -> None:
+    await process.write(data)
+    await process.close_stdin()

@@ -1,0 +1,197 @@
+"""Files and folders of any size, in and out of a sandbox, in constant memory."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+import os
+import posixpath
+import socket
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, cast
+
+from hutch.errors import SandboxError
+from hutch.link import translated
+from hutch.sandbox.process import ExecResult, Process
+from hutch.threads import finish, in_thread
+from hutch_bridge import wire
+
+if TYPE_CHECKING:
+    from hutch.sandbox.sandbox import Sandbox
+
+log = logging.getLogger("hutch")
+
+
+async def upload(sandbox: Sandbox, source: Path, destination: str) -> None:
+    target, kind, _ = await _describe(sandbox, destination)
+    if source.is_dir():
+        await upload_archive(sandbox, target, lambda stream: _pack(source, stream))
+        return
+    if kind == "folder" or destination.endswith("/"):
+        target = posixpath.join(target, source.name)
+    with source.open("rb") as file, translated():
+        mode = os.fstat(file.fileno()).st_mode & 0o777
+        with await sandbox.open("write", {"path": target, "mode": mode}) as channel:
+            while chunk := file.read(wire.MAX_PAYLOAD):
+                await channel.write(chunk)
+            await channel.write_eof()
+            await channel.receive()
+
+
+async def upload_archive(sandbox: Sandbox, folder: str, pack: Callable[[IO[bytes]], object]) -> None:
+    """Unpack in `folder` the tar archive that `pack` writes. It is called in a thread."""
+    script = 'mkdir -p "$1" && exec tar -x -C "$1" --no-same-owner --no-overwrite-dir -f -'
+    loop = asyncio.get_running_loop()
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+
+    def write() -> None:
+        with theirs, theirs.makefile("wb", wire.MAX_PAYLOAD) as stream:
+            pack(cast(IO[bytes], stream))
+
+    async def feed(process: Process) -> None:
+        while chunk := await loop.sock_recv(ours, 4 * wire.MAX_PAYLOAD):
+            await process.write(chunk)
+        await process.close_stdin()
+
+    with ours, theirs:
+        async with await sandbox.spawn(["sh", "-c", script, "upload", folder], stdin=True) as process:
+            packing, feeding = in_thread(write), asyncio.create_task(feed(process))
+            try:
+                result = await process.wait()
+                if packing.done() or result.exit_code == 0:
+                    await asyncio.shield(packing)
+            finally:
+                feeding.cancel()
+                ours.shutdown(socket.SHUT_RDWR)
+                await finish(asyncio.gather(feeding, packing, return_exceptions=True))
+    _require_success(result, folder)
+
+
+async def download(sandbox: Sandbox, source: str, destination: Path) -> None:
+    origin, kind, mode = await _describe(sandbox, source)
+    if kind == "folder":
+        await _download_folder(sandbox, origin, destination)
+        return
+    # The name is the caller's, never the sandbox's.
+    target = destination / posixpath.basename(source) if destination.is_dir() else destination
+    if kind == "missing":
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory in the sandbox", source)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".hutch-{os.urandom(6).hex()}")
+    try:
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if mode & 0o100 else 0o666)
+        with open(fd, "wb") as file, translated(), await sandbox.open("read", {"path": origin}) as channel:
+            async for chunk in channel.chunks():
+                file.write(chunk)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+async def _download_folder(sandbox: Sandbox, folder: str, destination: Path) -> None:
+    loop = asyncio.get_running_loop()
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    complaints = b""
+
+    def read() -> None:
+        with theirs, theirs.makefile("rb", wire.MAX_PAYLOAD) as stream:
+            unpack(cast(IO[bytes], stream), destination)
+            while stream.read(wire.MAX_PAYLOAD):
+                pass
+
+    with ours, theirs:
+        async with await sandbox.spawn(["tar", "-c", "--hard-dereference", "-C", folder, "."]) as process:
+            unpacking = in_thread(read)
+            try:
+                while piece := await process.read():
+                    if piece[0] == "stdout":
+                        await loop.sock_sendall(ours, piece[1])
+                    else:
+                        complaints = (complaints + piece[1])[-4000:]
+            except ConnectionError:
+                await unpacking
+                raise
+            finally:
+                ours.close()
+                await finish(asyncio.gather(unpacking, return_exceptions=True))
+            code = (await process.wait()).exit_code
+    # tar exits 1 when a file changed as it was read, which the copy survives.
+    _require_success(ExecResult(0 if code == 1 else code, b"", complaints), folder)
+    unpacking.result()
+
+
+def unpack(stream: IO[bytes], destination: Path) -> None:
+    """Unpack an untrusted archive. What would reach outside the folder is left out, with a warning.
+
+    No path is followed through a link, old or new, so no order of members can lead out.
+    """
+    destination.mkdir(parents=True, exist_ok=True)
+    root = destination.resolve()
+    links = []
+    try:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=wire.MAX_PAYLOAD) as tar:
+            while member := tar.next():
+                tar.members.clear()  # type: ignore[attr-defined]
+                path = root / member.name
+                inside = not member.name.startswith("/") and ".." not in path.parts
+                if not inside or path.parent.resolve() != path.parent or member.isdev() or member.islnk():
+                    log.warning("left out %r, which is unsafe to write", member.name)
+                elif member.isdir():
+                    if not path.is_symlink():
+                        path.mkdir(parents=True, exist_ok=True)
+                elif member.issym():
+                    links.append((path, member.linkname))
+                elif content := tar.extractfile(member):
+                    _write(path, content, member)
+    except tarfile.TarError as error:
+        raise SandboxError(f"the sandbox sent a broken archive: {error}") from None
+    _make_links(links, root)
+
+
+def _write(path: Path, content: IO[bytes], member: tarfile.TarInfo) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if member.mode & 0o100 else 0o666)
+    with open(fd, "wb") as file:
+        while chunk := content.read(wire.MAX_PAYLOAD):
+            file.write(chunk)
+
+
+def _make_links(links: list[tuple[Path, str]], root: Path) -> None:
+    made = []
+    for path, target in links:
+        if path != root and path.parent.resolve() == path.parent:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.symlink_to(target)
+            made.append(path)
+    # Where a link leads depends on the others, so they are judged together.
+    for path in [path for path in made if not Path(os.path.realpath(path)).is_relative_to(root)]:
+        log.warning("left out %r, a link that leads outside the folder", str(path.relative_to(root)))
+        path.unlink()
+
+
+def _pack(folder: Path, stream: IO[bytes]) -> None:
+    with tarfile.open(fileobj=stream, mode="w|", format=tarfile.GNU_FORMAT, bufsize=wire.MAX_PAYLOAD) as tar:
+        for entry in sorted(folder.iterdir()):
+            tar.add(entry, entry.name)
+
+
+async def _describe(sandbox: Sandbox, path: str) -> tuple[str, str, int]:
+    with await sandbox.open("describe", {"path": path}) as channel, translated():
+        found = await channel.receive()
+    return str(found["path"]), str(found["kind"]), int(found["mode"])
+
+
+def _require_success(result: ExecResult, folder: str) -> None:
+    if result.exit_code == 0:
+        return
+    for code in (errno.ENOSPC, errno.EACCES, errno.EEXIST, errno.ENOTDIR):
+        if os.strerror(code) in result.stderr:
+            raise OSError(code, f"{os.strerror(code)} in the sandbox", folder)
+    raise SandboxError(f"{folder} could not be copied: {result.stderr.strip()[-2000:]}")

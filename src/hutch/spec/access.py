@@ -1,0 +1,207 @@
+"""What a spec comes to on this host: the sandbox's environment, and the model routes with their keys.
+
+This is the one place that tells keys from other variables. Keys go into routes, which stay on the host.
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import cast
+
+from hutch.errors import Problem, SpecError
+from hutch.spec import variables
+from hutch.spec.model import AgentSpec, Api
+from hutch.spec.providers import BEARER_VARIABLES, KEY_VARIABLES, OAUTH_VARIABLES, PROVIDERS, maker_of
+from hutch.spec.reading import json_path
+from hutch.spec.values import check_http_url
+from hutch_bridge.clis import find_adapter
+
+CUSTOM = "custom"
+# A shorter key is a stand-in such as "x", and may well occur in other values by chance.
+SHORTEST_SECRET = 8
+
+
+@dataclass(frozen=True)
+class Route:
+    """How the gateway reaches one provider."""
+
+    bases: Mapping[Api, str]
+    key: str | None = field(default=None, repr=False)
+    bearer: bool = False
+    oauth: bool = False
+    catalogued: bool = True  # whether the CLIs know its models
+
+
+@dataclass(frozen=True)
+class Access:
+    env: dict[str, str] = field(repr=False)
+    provider: str
+    routes: dict[str, Route]
+
+
+class _Expander:
+    """Expands a spec's values, and gathers the problems on the way."""
+
+    def __init__(self, host: Mapping[str, str]) -> None:
+        self._host = host
+        self.problems: list[Problem] = []
+
+    def __call__(self, template: str, *path: str) -> str:
+        try:
+            return variables.expand(template, self._host)
+        except KeyError as unset:
+            self.complain(f"the variable {unset.args[0]} is not set; export it, or put it in .env", *path)
+            return "unset"
+
+    def complain(self, message: str, *path: str) -> None:
+        self.problems.append(Problem(json_path(*path), message))
+
+
+def resolve(spec: AgentSpec, host: Mapping[str, str]) -> Access:
+    """Read the spec's variables from `host`. Raises SpecError with all that stands in the way."""
+    expand = _Expander(host)
+    env = {name: expand(template, "env", name) for name, template in spec.env.items()}
+    keys = {name: key for name in spec.env if name in KEY_VARIABLES and (key := env.pop(name).strip())}
+    own_key = expand(spec.api_key, "apiKey").strip() if spec.api_key else None
+
+    routes = {name: route for name in PROVIDERS if (route := _usual_route(name, keys))}
+    provider = _choose_provider(spec, list(routes))
+    if spec.base_url:
+        provider = provider or CUSTOM
+        url = expand(spec.base_url, "baseUrl")
+        routes.pop(provider, None)
+        provider, route = _own_endpoint(spec, provider, url, own_key, keys, expand)
+        routes[provider] = route
+    elif provider in PROVIDERS and own_key:
+        routes[provider] = Route(PROVIDERS[provider].bases, own_key)
+    if provider in routes:
+        # Some providers share a variable, and such a key is good at only one of them.
+        others = {n: r for n, r in routes.items() if r.key != routes[provider].key and r.bases}
+        routes = {provider: routes[provider], **others}
+    if obstacle := _obstacle(spec, provider, routes):
+        expand.complain(*obstacle)
+
+    secrets = [key for key in (*keys.values(), own_key) if key]
+    if not all(key.isascii() and key.isprintable() for key in secrets):
+        expand.complain("a model key holds a line break or a character that is not ASCII", "env")
+    for name, value in env.items():
+        if any(key in value for key in secrets if len(key) >= SHORTEST_SECRET):
+            expand.complain("holds a model key, which must not enter the sandbox; remove it", "env", name)
+    if expand.problems:
+        raise SpecError(expand.problems)
+    assert provider
+    return Access(env, provider, routes)
+
+
+def sandbox_env(spec: AgentSpec, host: Mapping[str, str]) -> dict[str, str]:
+    """The sandbox's environment for a visit, which needs no model: what is unset is left out."""
+    expand = _Expander(host)
+    keys = [
+        expand(t) for name, t in [*spec.env.items(), ("", spec.api_key)] if t and name in {"", *KEY_VARIABLES}
+    ]
+    env = {}
+    for name, template in spec.env.items():
+        expand.problems.clear()
+        value = expand(template)
+        secret = any(key.strip() in value for key in keys if len(key) >= SHORTEST_SECRET)
+        if name not in KEY_VARIABLES and not expand.problems and not secret:
+            env[name] = value
+    return env
+
+
+def without_keys(spec: AgentSpec) -> AgentSpec:
+    """The spec as it may be stored: a key that was written out becomes the name of its usual variable."""
+    env = {
+        name: _reference(template, name) if name in KEY_VARIABLES else template
+        for name, template in spec.env.items()
+    }
+    api_key = {"api_key": _reference(spec.api_key, "HUTCH_API_KEY")} if spec.api_key else {}
+    return spec.model_copy(update={"env": env, **api_key})
+
+
+def _reference(template: str, usual: str) -> str:
+    """A template that reads the same variable but spells out no key, not even as a default."""
+    spelled_out = variables.expand(template, dict.fromkeys(variables.names_in(template), ""))
+    if len(spelled_out) < SHORTEST_SECRET:
+        return template
+    return f"${{{next(iter(variables.names_in(template)), usual)}}}"
+
+
+def _usual_route(provider: str, keys: Mapping[str, str]) -> Route | None:
+    name = next((name for name in PROVIDERS[provider].variables if name in keys), None)
+    if not name:
+        return None
+    oauth = name in OAUTH_VARIABLES or keys[name].startswith("sk-ant-oat")
+    return Route(PROVIDERS[provider].bases, keys[name], oauth or name in BEARER_VARIABLES, oauth)
+
+
+def _choose_provider(spec: AgentSpec, keyed: list[str]) -> str | None:
+    if spec.provider:
+        return spec.provider
+    likely = [maker_of(spec.model or ""), find_adapter(spec.cli).facts.provider]
+    if found := next((name for name in likely if name in keyed), None):
+        return found
+    if len({PROVIDERS[name].variables[-1] for name in keyed}) == 1:
+        return keyed[0]
+    return None if spec.base_url else next(filter(None, likely), None)
+
+
+def _own_endpoint(
+    spec: AgentSpec, provider: str, url: str, own_key: str | None, keys: Mapping[str, str], expand: _Expander
+) -> tuple[str, Route]:
+    try:
+        check_http_url(url)
+    except ValueError as error:
+        if url != "unset":
+            expand.complain(str(error), "baseUrl")
+    known = PROVIDERS[provider].bases if provider in PROVIDERS else {}
+    speaks = find_adapter(spec.cli).facts.apis
+    api = spec.api or cast(Api, next(api for api in (*known, *speaks) if api in speaks))
+    usual = (_usual_route(provider, keys) if provider in PROVIDERS and not own_key else None) or Route({})
+    catalogued = api == next(iter(known), None)
+    bases = dict.fromkeys([api] if not catalogued else known, url.rstrip("/"))
+    if catalogued and api == "openai-chat" and "anthropic" in known:
+        bases["anthropic"] = bases[api].removesuffix("/v1")
+    # Under a built-in name, a CLI would apply that provider's own protocol and sign-in.
+    name = provider if catalogued or provider not in PROVIDERS else CUSTOM
+    return name, Route(bases, own_key or usual.key, usual.bearer, usual.oauth, catalogued)
+
+
+def _obstacle(spec: AgentSpec, provider: str | None, routes: Mapping[str, Route]) -> tuple[str, str] | None:
+    """Why the gateway cannot serve the provider, with what to do about it, and the key at fault."""
+    facts = find_adapter(spec.cli).facts
+    if spec.api and not spec.base_url:
+        return 'says what "baseUrl" speaks, but there is no "baseUrl"', "api"
+    if not provider and routes:
+        return f"is needed to choose among the keys in env: {', '.join(routes)}", "provider"
+    if not provider:
+        example = '"env": {"ANTHROPIC_API_KEY": "${ANTHROPIC_API_KEY}"}'
+        return f'no model is within reach; add a key, as in {example}, or a "baseUrl"', "provider"
+    if not spec.base_url:
+        if provider not in PROVIDERS:
+            nearest = "".join(
+                f'did you mean "{n}"? ' for n in difflib.get_close_matches(provider, PROVIDERS, 1)
+            )
+            return f'{provider!r} is unknown; {nearest}For a server of your own, add "baseUrl"', "provider"
+        if not PROVIDERS[provider].bases:
+            advice = 'add "baseUrl" and "api" for an endpoint of its that takes a plain key'
+            return f"{provider} has no one address that takes a plain key; {advice}", "provider"
+        if provider not in routes:
+            name = PROVIDERS[provider].variables[0]
+            if name in spec.env:
+                return f"{name} is empty, and {provider} needs a key", "env"
+            return f'{provider} needs a key; add "{name}": "${{{name}}}"', "env"
+    route = routes[provider]
+    if not set(route.bases) & set(facts.apis):
+        wanted = " or ".join(facts.apis)
+        return (
+            f"{facts.title} speaks {wanted}, not {' or '.join(route.bases)}",
+            "api" if spec.api else "provider",
+        )
+    if not route.catalogued and not spec.model:
+        return "is required for a server of your own", "model"
+    if len(routes) > 1 and not spec.model:
+        return "is required when env has the keys of several providers", "model"
+    return None

@@ -1,0 +1,147 @@
+"""What a spec may say. `schema/agent.schema.json` is generated from this."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
+
+from hutch.spec import quantities
+from hutch.spec.network import Network
+from hutch.spec.values import (
+    HostPath,
+    Line,
+    Section,
+    Spelled,
+    Template,
+    Text,
+    ToolName,
+    UrlTemplate,
+    VariableName,
+    checked_by,
+    matching,
+)
+from hutch_bridge import clis
+
+MAX_STEPS = 64
+
+Api = Literal["anthropic", "openai-chat", "openai-responses", "gemini"]
+ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
+THINKING_LEVELS = get_args(ThinkingLevel)
+
+
+def _check_cli(name: str) -> None:
+    if name not in clis.NAMES:
+        raise ValueError(f"{name[:80]!r} is not a CLI that hutch runs; choose from {', '.join(clis.NAMES)}")
+
+
+def none_means_off(level: Any) -> Any:
+    return "off" if level == "none" else level
+
+
+class Resources(Section):
+    cpu: Annotated[str, Spelled, checked_by(quantities.cpus)] | None = None
+    memory: Annotated[str, Spelled, checked_by(quantities.memory_bytes)] | None = None
+    gpu: Annotated[str, Spelled, checked_by(quantities.gpus)] | None = None
+
+
+class Step(Section):
+    name: Text
+    run: Annotated[Text, AfterValidator(lambda script: script.replace("\r\n", "\n"))] = Field(
+        description="A bash script. It stops at the first command that fails."
+    )
+    cwd: Text | None = Field(default=None, description="Default: the working directory.")
+
+
+class Prices(Section):
+    """US dollars for a million tokens."""
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+    cache_read: float | None = Field(default=None, ge=0, description="Default: the input price.")
+    cache_write: float | None = Field(default=None, ge=0, description="Default: the input price.")
+
+
+class McpServer(Section):
+    """A program to run in the sandbox, or a remote server, whose headers stay on the host."""
+
+    type: Literal["stdio", "http"] | None = None
+    command: Text | None = None
+    args: list[Line] = []
+    env: dict[VariableName, Template] = Field(default={}, repr=False)
+    url: UrlTemplate | None = None
+    headers: dict[Annotated[str, matching(r"[\w-]+", "a header's name")], Template] = Field({}, repr=False)
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        local, remote = self.command or self.args or self.env, self.url or self.headers
+        if bool(local) == bool(remote) or not (self.command or self.url):
+            raise ValueError('takes either "command", with "args" and "env", or "url", with "headers"')
+        return self
+
+
+class AgentSpec(Section):
+    """A coding agent: its CLI, its model, and the sandbox that it works in."""
+
+    schema_url: str | None = Field(default=None, alias="$schema")
+    name: Annotated[Text, matching(r"[^\x00-\x1f\x7f]{1,200}", "a name on one line")]
+    title: str | None = None
+    description: str | None = None
+    author: str | None = None
+    categories: list[str] = []
+    metadata: dict[Text, Annotated[Line, Spelled]] = Field(default={}, description="Container labels.")
+
+    cli: Annotated[str, checked_by(_check_cli)] = Field(json_schema_extra={"enum": [*clis.NAMES]})
+    cli_version: (
+        Annotated[str, matching(r"latest|\d+\.\d+\.\d+(-[\w.]+)?", 'a version or "latest"')] | None
+    ) = Field(default=None, description="Default: the version that hutch is tested with.")
+
+    command: Annotated[list[Text], Field(min_length=1)] | None = Field(
+        default=None, description='With "cli": "acp", the agent\'s command line.'
+    )
+
+    provider: Annotated[str, matching(r"[\w.-]{1,64}", "a provider's name")] | None = None
+    model: Annotated[Text, matching(r"[^\s-]\S*", "a model's id")] | None = None
+    base_url: UrlTemplate | None = Field(default=None, description="A model endpoint, as the host sees it.")
+    api: Api | None = Field(default=None, description="The API that baseUrl speaks.")
+    api_key: Template | None = Field(default=None, description="A ${VAR} that holds the key.", repr=False)
+    thinking: (
+        Annotated[
+            ThinkingLevel,
+            BeforeValidator(none_means_off, json_schema_input_type=Literal["none", ThinkingLevel]),
+        ]
+        | None
+    ) = None
+    auto_compaction: StrictBool = True
+    context_window: int | None = Field(default=None, ge=1024)
+    prices: Prices | None = None
+
+    image: Annotated[str, matching(r"\w[\w./:@-]*", "an image's name")] | None = None
+    registry_dependencies: list[HostPath] = Field(
+        default=[], max_length=MAX_STEPS, description="Specs whose packages and setup are layered first."
+    )
+    packages: list[Annotated[str, matching(r"[A-Za-z0-9][\w.+:=~*/-]*", "a package's name")]] = Field(
+        default=[], max_length=2000
+    )
+    files: dict[Text, HostPath] = Field(default={}, description="Sandbox path to host path; before setup.")
+    setup: list[Step] = Field(default=[], max_length=MAX_STEPS, description="Each is a cached layer.")
+    env: dict[VariableName, Template] = Field(default={}, repr=False)
+    resources: Resources = Field(default_factory=Resources)
+    runtime: Text | None = Field(default=None, description="An OCI runtime, such as runsc.")
+    user: Annotated[str, Spelled, matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user")] | None = None
+    network: Network = "public"
+
+    workspace: HostPath | None = Field(default=None, description="A folder or git URL to copy in.")
+    workdir: Annotated[Text, matching(r"/.*", "an absolute path")] = "/workspace"
+    post_create: list[Step] = Field(default=[], description="Uncached steps, after the workspace is in.")
+
+    instructions: Line | None = Field(default=None, description="Added to the CLI's system prompt.")
+    skills: list[HostPath] = Field(default=[], max_length=1000, description="Folders that hold a SKILL.md.")
+    mcp_servers: dict[ToolName, McpServer] = Field(default={}, max_length=100)
+
+    checkpoints: Literal["turn"] | None = None
+    idle_timeout: float = Field(default=1800, ge=1, description="Seconds until an ownerless sandbox stops.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The spec as JSON would hold it, with host paths made absolute."""
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)

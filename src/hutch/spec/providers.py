@@ -1,0 +1,119 @@
+"""The model providers that hutch knows: the variables that hold their keys, and where their APIs are."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from hutch.spec.model import Api
+
+
+class Provider(NamedTuple):
+    variables: tuple[str, ...]
+    # In the form that each API's own SDK takes, the usual API first. Empty if each customer has their own.
+    bases: dict[Api, str]
+
+
+def _chat(variables: str, base: str) -> Provider:
+    return Provider(tuple(variables.split()), {"openai-chat": base})
+
+
+def _opencode(base: str) -> Provider:
+    return Provider(
+        ("OPENCODE_API_KEY",),
+        {
+            "openai-chat": f"{base}/openai/v1",
+            "openai-responses": f"{base}/openai/v1",
+            "anthropic": f"{base}/anthropic",
+            "gemini": f"{base}/google",
+        },
+    )
+
+
+def _openai(variable: str, base: str) -> Provider:
+    return Provider((variable,), {"openai-responses": base, "openai-chat": base})
+
+
+def _chat_and_anthropic(variable: str, base: str) -> Provider:
+    return Provider((variable,), {"openai-chat": f"{base}/v1", "anthropic": base})
+
+
+# These hold a token that goes in `Authorization`, where the API would take a key in a header of its own.
+OAUTH_VARIABLES = ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_OAUTH_TOKEN")
+BEARER_VARIABLES = ("ANTHROPIC_AUTH_TOKEN", *OAUTH_VARIABLES)
+
+_QWEN = "https://token-plan.maas.qwencloudapi.com/compatible-mode/v1"
+_QWEN_CN = "https://token-plan.maas.qianwenaiapi.com/compatible-mode/v1"
+
+PROVIDERS: dict[str, Provider] = {
+    "anthropic": Provider(
+        ("ANTHROPIC_API_KEY", *BEARER_VARIABLES), {"anthropic": "https://api.anthropic.com"}
+    ),
+    "openai": _openai("OPENAI_API_KEY", "https://api.openai.com/v1"),
+    "google": Provider(("GEMINI_API_KEY",), {"gemini": "https://generativelanguage.googleapis.com"}),
+    "openrouter": _chat_and_anthropic("OPENROUTER_API_KEY", "https://openrouter.ai/api"),
+    "ant-ling": _chat("ANT_LING_API_KEY", "https://api.ant-ling.com/v1"),
+    "baseten": _chat("BASETEN_API_KEY", "https://inference.baseten.co/v1"),
+    "cerebras": _chat("CEREBRAS_API_KEY", "https://api.cerebras.ai/v1"),
+    "deepseek": _chat("DEEPSEEK_API_KEY", "https://api.deepseek.com"),
+    "fireworks": _chat_and_anthropic("FIREWORKS_API_KEY", "https://api.fireworks.ai/inference"),
+    "groq": _chat("GROQ_API_KEY", "https://api.groq.com/openai/v1"),
+    "huggingface": _chat("HF_TOKEN", "https://router.huggingface.co/v1"),
+    "kimi-coding": _chat_and_anthropic("KIMI_API_KEY", "https://api.kimi.com/coding"),
+    "meta": _openai("META_API_KEY", "https://api.meta.ai/v1"),
+    "minimax": Provider(("MINIMAX_API_KEY",), {"anthropic": "https://api.minimax.io/anthropic"}),
+    "minimax-cn": Provider(("MINIMAX_CN_API_KEY",), {"anthropic": "https://api.minimaxi.com/anthropic"}),
+    "mistral": _chat("MISTRAL_API_KEY", "https://api.mistral.ai/v1"),
+    "moonshotai": _chat("MOONSHOT_API_KEY", "https://api.moonshot.ai/v1"),
+    "moonshotai-cn": _chat("MOONSHOT_API_KEY", "https://api.moonshot.cn/v1"),
+    "nvidia": _chat("NVIDIA_API_KEY", "https://integrate.api.nvidia.com/v1"),
+    "opencode": _opencode("https://opencode.ai/inference"),
+    "opencode-go": _opencode("https://opencode.ai/inference/go"),
+    "qwen-token-plan": _chat("QWEN_TOKEN_PLAN_TEAM_API_KEY QWEN_TOKEN_PLAN_API_KEY", _QWEN),
+    "qwen-token-plan-cn": _chat("QWEN_TOKEN_PLAN_TEAM_CN_API_KEY QWEN_TOKEN_PLAN_CN_API_KEY", _QWEN_CN),
+    "qwen-token-plan-individual": _chat("QWEN_TOKEN_PLAN_INDIVIDUAL_API_KEY QWEN_TOKEN_PLAN_API_KEY", _QWEN),
+    "qwen-token-plan-individual-cn": _chat(
+        "QWEN_TOKEN_PLAN_INDIVIDUAL_CN_API_KEY QWEN_TOKEN_PLAN_CN_API_KEY", _QWEN_CN
+    ),
+    "together": _chat("TOGETHER_API_KEY", "https://api.together.ai/v1"),
+    "vercel-ai-gateway": Provider(
+        ("AI_GATEWAY_API_KEY",),
+        {"anthropic": "https://ai-gateway.vercel.sh", "openai-chat": "https://ai-gateway.vercel.sh/v1"},
+    ),
+    "xai": _openai("XAI_API_KEY", "https://api.x.ai/v1"),
+    "xiaomi": _chat("XIAOMI_API_KEY", "https://api.xiaomimimo.com/v1"),
+    **{
+        f"xiaomi-token-plan-{region}": _chat(
+            f"XIAOMI_TOKEN_PLAN_{region.upper()}_API_KEY", f"https://token-plan-{region}.xiaomimimo.com/v1"
+        )
+        for region in ("ams", "cn", "sgp")
+    },
+    "zai": _chat("ZAI_API_KEY", "https://api.z.ai/api/coding/paas/v4"),
+    "zai-coding-cn": _chat("ZAI_CODING_CN_API_KEY", "https://open.bigmodel.cn/api/coding/paas/v4"),
+    # Listed so that their keys, too, stay out of the sandbox. They work with a `baseUrl` and an `api`.
+    "amazon-bedrock": Provider(("AWS_BEARER_TOKEN_BEDROCK",), {}),
+    "azure": Provider(("AZURE_OPENAI_API_KEY",), {}),
+    "cloudflare-ai-gateway": Provider(("CLOUDFLARE_API_KEY",), {}),
+    "cloudflare-workers-ai": Provider(("CLOUDFLARE_API_KEY",), {}),
+    "github-copilot": Provider(("COPILOT_GITHUB_TOKEN",), {}),
+    "google-ai-ultra": Provider((), {}),
+    "google-vertex": Provider(("GOOGLE_CLOUD_API_KEY",), {}),
+    "openai-codex": Provider((), {}),
+    "radius": Provider(("RADIUS_API_KEY",), {}),
+}
+
+KEY_VARIABLES = frozenset(name for provider in PROVIDERS.values() for name in provider.variables)
+
+_MODEL_FAMILIES = {
+    "anthropic": r"claude|opus|sonnet|haiku",
+    "openai": r"gpt-(?!oss)|o\d|codex",
+    "google": r"gemini",
+    "xai": r"grok",
+    "deepseek": r"deepseek-",
+    "mistral": r"mistral-|codestral|devstral|magistral",
+}
+
+
+def maker_of(model: str) -> str | None:
+    """The provider whose own model this is, going by its name."""
+    return next((name for name, pattern in _MODEL_FAMILIES.items() if re.match(pattern, model)), None)

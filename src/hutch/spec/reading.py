@@ -1,0 +1,138 @@
+"""From a file or a dict to an AgentSpec, or to a list of everything that is wrong with it."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from hutch.errors import Problem, SpecError
+from hutch.spec.model import AgentSpec
+
+MAX_SPEC_BYTES = 1024 * 1024
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any] | AgentSpec
+
+
+def load_spec(path: str | os.PathLike[str]) -> AgentSpec:
+    """Read a spec file. Relative paths in it start at its folder."""
+    return validate_spec(read_json(Path(path)), folder=Path(path).parent, source=os.fspath(path))
+
+
+def validate_spec(
+    data: Mapping[str, Any], *, folder: str | os.PathLike[str] = ".", source: str = "the spec"
+) -> AgentSpec:
+    """Check a spec's keys and values. It reads no variable, file or URL that the spec names."""
+    try:
+        return AgentSpec.model_validate(data, context={"folder": Path(folder)})
+    except ValidationError as error:
+        raise SpecError(problems_in(error, AgentSpec, data), source) from None
+
+
+def as_spec(source: SpecSource) -> AgentSpec:
+    if isinstance(source, AgentSpec):
+        return validate_spec(source.to_dict())
+    return validate_spec(source) if isinstance(source, Mapping) else load_spec(source)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return parse_json(file.read(MAX_SPEC_BYTES + 1), str(path))
+    except OSError as error:
+        raise SpecError([Problem("$", f"cannot be read: {error.strerror}")], str(path)) from None
+
+
+def parse_json(content: bytes, source: str) -> Any:
+    try:
+        if len(content) > MAX_SPEC_BYTES:
+            raise ValueError("it is over the limit of 1 MiB")
+        return json.loads(content, object_pairs_hook=_refuse_repeats)
+    except json.JSONDecodeError as error:
+        reason = f"is not JSON: {error.msg}, at line {error.lineno}, column {error.colno}"
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        reason = f"is not UTF-8, at line {line}; save it as UTF-8"
+    except RecursionError:
+        reason = "is nested too deeply"
+    except ValueError as error:
+        reason = f"cannot be read: {error}"
+    raise SpecError([Problem("$", reason)], source)
+
+
+def json_path(*parts: str | int) -> str:
+    def step(part: str | int) -> str:
+        return f".{part}" if isinstance(part, str) and re.fullmatch(r"\w+", part) else f"[{json.dumps(part)}]"
+
+    return "$" + "".join(map(step, parts))
+
+
+def problems_in(error: ValidationError, model: type[BaseModel], data: Any) -> list[Problem]:
+    """Pydantic's errors in the spec's own terms."""
+    found = [(_locate(details, data), details) for details in error.errors()]
+    problems = []
+    for parts, details in found:
+        # Of the forms that a key may take, report only the one that the user evidently meant.
+        deeper = any(len(other) > len(parts) and other[: len(parts)] == parts for other, _ in found)
+        if not deeper:
+            problems.append(Problem(json_path(*parts), _reword(details, model, parts)))
+    by_path: dict[str, list[str]] = {}
+    for path, message in problems:
+        by_path.setdefault(path, []).append(message)
+    return [Problem(path, "; or it ".join(dict.fromkeys(said))) for path, said in by_path.items()]
+
+
+def _locate(details: ErrorDetails, data: Any) -> list[str | int]:
+    """The error's place in the data, without the names that pydantic gives to a union's members."""
+    parts: list[str | int] = []
+    for index, part in enumerate(details["loc"]):
+        present = part in data if isinstance(data, Mapping) else isinstance(part, int)
+        if present:
+            data = data[part] if hasattr(data, "__getitem__") else None
+        if present or (details["type"] == "missing" and index == len(details["loc"]) - 1):
+            parts.append(part)
+    return parts
+
+
+def _reword(details: ErrorDetails, model: type[BaseModel], parts: Sequence[str | int]) -> str:
+    kind = details["type"]
+    if kind == "extra_forbidden":
+        known = list(_keys_at(model, parts[:-1]))
+        nearest = difflib.get_close_matches(str(parts[-1]), known, n=1)
+        hint = f'did you mean "{nearest[0]}"?' if nearest else f"the keys here are {', '.join(known)}"
+        return f"unknown key; {hint}"
+    if kind == "missing":
+        return "is required"
+    if kind in ("model_type", "dict_type"):
+        return "must be an object"
+    message = details["msg"].removeprefix("Value error, ")
+    return re.sub(r"^(Input|String|List|Dictionary) should", "must", message).replace("a valid ", "a ")
+
+
+def _keys_at(annotation: Any, parts: Sequence[str | int]) -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        fields = {field.alias or name: field.annotation for name, field in annotation.model_fields.items()}
+        rest = [part for part in parts if part in fields]
+        if rest:
+            yield from _keys_at(fields[str(rest[0])], parts[parts.index(rest[0]) + 1 :])
+        else:
+            yield from fields
+    else:
+        for inner in get_args(annotation):
+            yield from _keys_at(inner, parts)
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    seen: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in seen:
+            raise ValueError(f"the key {key!r} appears twice in one object")
+        seen[key] = value
+    return seen

@@ -1,0 +1,35 @@
+"""`${VAR}`, `${VAR:-default}` and `$$` in a spec's values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_TOKEN = re.compile(rf"\$(?:\$|\{{(?P<name>{NAME})(?::-(?P<default>[^{{}}]*))?\}}|(?P<broken>\{{))")
+
+
+def names_in(template: str) -> list[str]:
+    """The variables that a value reads. Raises ValueError if it is malformed."""
+    tokens = list(_TOKEN.finditer(template))
+    if any(token["broken"] for token in tokens):
+        raise ValueError("has a broken ${...}; write ${NAME} or ${NAME:-default}, or $$ for a dollar")
+    return [token["name"] for token in tokens if token["name"]]
+
+
+def expand(template: str, variables: Mapping[str, str]) -> str:
+    """Raises KeyError, naming the variable, for one that is unset and has no default."""
+
+    def value(token: re.Match[str]) -> str:
+        if not token["name"]:
+            return "$" if token[0] == "$$" else token[0]
+        if token["default"] is None:
+            return variables[token["name"]]
+        return variables.get(token["name"]) or token["default"]
+
+    return _TOKEN.sub(value, template)
+
+
+def escape(value: str) -> str:
+    """The template that expands to exactly this value."""
+    return value.replace("$", "$$")

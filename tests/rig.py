@@ -1,0 +1,34 @@
+"""What many tests need: the engine as `docker` sees it, and waiting on a condition."""
+
+import asyncio
+import inspect
+import subprocess
+
+KEY = "dummy-key-0123456789abcdef"
+
+
+def docker(*arguments):
+    return subprocess.run(["docker", *arguments], check=True, capture_output=True, text=True).stdout.strip()
+
+
+def container_of(sandbox_id):
+    """The id of a sandbox's container, or an empty string."""
+    return docker("ps", "--all", "--quiet", f"--filter=label=hutch.sandbox={sandbox_id}")
+
+
+async def until(condition, timeout=120):
+    """Wait until `condition()`, sync or async, is true, and return its value."""
+    async with asyncio.timeout(timeout):
+        while True:
+            value = condition()
+            if value := await value if inspect.isawaitable(value) else value:
+                return value
+            await asyncio.sleep(0.05)
+
+
+async def first(events, kind):
+    """The first event of a type."""
+    async for event in events:
+        if event.type == kind:
+            return event
+    raise AssertionError(f"there was no {kind} event")
