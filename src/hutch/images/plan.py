@@ -14,6 +14,7 @@ from pathlib import Path
 from hutch.images import bundles
 from hutch.settings import load_settings
 from hutch.spec import variables
+from hutch.spec.checking import skill_name
 from hutch.spec.dependencies import Dependency, gather
 from hutch.spec.model import AgentSpec, Step
 from hutch.spec.providers import KEY_VARIABLES
@@ -64,6 +65,8 @@ def plan(spec: AgentSpec, dependencies: Sequence[Dependency], user: str) -> list
     layers += _packages(spec.packages, "packages")
     layers += _files(spec.files, "files", spec.workdir, user)
     layers += [_step(spec, step, f"setup step {n}", gets_env=True) for n, step in enumerate(spec.setup, 1)]
+    skills = {f"{layout.SKILLS}/{skill_name(folder)}": folder for folder in spec.skills}
+    layers += _files(skills, "skills", "/", "")
     trial = json.dumps({"cli": spec.cli, "user": user, "workdir": spec.workdir})
     return [*layers, Layer("bridge", [*layout.command("check"), trial], bundles.bridge())]
 

@@ -6,13 +6,14 @@ This is the one place that tells keys from other variables. Keys go into routes,
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
 from hutch.errors import Problem, SpecError
 from hutch.spec import variables
-from hutch.spec.model import AgentSpec, Api
+from hutch.spec.model import AgentSpec, Api, McpServer
 from hutch.spec.providers import BEARER_VARIABLES, KEY_VARIABLES, OAUTH_VARIABLES, PROVIDERS, maker_of
 from hutch.spec.reading import json_path
 from hutch.spec.values import check_http_url
@@ -35,10 +36,20 @@ class Route:
 
 
 @dataclass(frozen=True)
+class McpRoute:
+    """How the gateway reaches one remote MCP server."""
+
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Access:
     env: dict[str, str] = field(repr=False)
     provider: str
     routes: dict[str, Route]
+    mcp_routes: dict[str, McpRoute] = field(default_factory=dict)
+    mcp_env: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)  # of each local server
 
 
 class _Expander:
@@ -55,6 +66,19 @@ class _Expander:
             self.complain(f"the variable {unset.args[0]} is not set; export it, or put it in .env", *path)
             return "unset"
 
+    def each(self, templates: Mapping[str, str], *path: str) -> dict[str, str]:
+        return {name: self(template, *path, name) for name, template in templates.items()}
+
+    def url(self, template: str, *path: str) -> str:
+        known = len(self.problems)
+        url = self(template, *path)
+        try:
+            check_http_url(url)
+        except ValueError as error:
+            if len(self.problems) == known:
+                self.complain(str(error), *path)
+        return url
+
     def complain(self, message: str, *path: str) -> None:
         self.problems.append(Problem(json_path(*path), message))
 
@@ -62,7 +86,7 @@ class _Expander:
 def resolve(spec: AgentSpec, host: Mapping[str, str]) -> Access:
     """Read the spec's variables from `host`. Raises SpecError with all that stands in the way."""
     expand = _Expander(host)
-    env = {name: expand(template, "env", name) for name, template in spec.env.items()}
+    env = expand.each(spec.env, "env")
     keys = {name: key for name in spec.env if name in KEY_VARIABLES and (key := env.pop(name).strip())}
     own_key = expand(spec.api_key, "apiKey").strip() if spec.api_key else None
 
@@ -70,9 +94,9 @@ def resolve(spec: AgentSpec, host: Mapping[str, str]) -> Access:
     provider = _choose_provider(spec, list(routes))
     if spec.base_url:
         provider = provider or CUSTOM
-        url = expand(spec.base_url, "baseUrl")
+        url = expand.url(spec.base_url, "baseUrl")
         routes.pop(provider, None)
-        provider, route = _own_endpoint(spec, provider, url, own_key, keys, expand)
+        provider, route = _own_endpoint(spec, provider, url, own_key, keys)
         routes[provider] = route
     elif provider in PROVIDERS and own_key:
         routes[provider] = Route(PROVIDERS[provider].bases, own_key)
@@ -83,16 +107,22 @@ def resolve(spec: AgentSpec, host: Mapping[str, str]) -> Access:
     if obstacle := _obstacle(spec, provider, routes):
         expand.complain(*obstacle)
 
+    servers = spec.mcp_servers.items()
+    mcp_routes = {name: _mcp_route(name, s.url, s.headers, expand) for name, s in servers if s.url}
+    mcp_env = {name: expand.each(s.env, "mcpServers", name, "env") for name, s in servers if not s.url}
+
     secrets = [key for key in (*keys.values(), own_key) if key]
     if not all(key.isascii() and key.isprintable() for key in secrets):
         expand.complain("a model key holds a line break or a character that is not ASCII", "env")
-    for name, value in env.items():
-        if any(key in value for key in secrets if len(key) >= SHORTEST_SECRET):
-            expand.complain("holds a model key, which must not enter the sandbox; remove it", "env", name)
+    entering = [(["env"], env), *((["mcpServers", name, "env"], own) for name, own in mcp_env.items())]
+    for path, values in entering:
+        for name, value in values.items():
+            if any(key in value for key in secrets if len(key) >= SHORTEST_SECRET):
+                expand.complain("holds a model key, which must not enter the sandbox; remove it", *path, name)
     if expand.problems:
         raise SpecError(expand.problems)
     assert provider
-    return Access(env, provider, routes)
+    return Access(env, provider, routes, mcp_routes, mcp_env)
 
 
 def sandbox_env(spec: AgentSpec, host: Mapping[str, str]) -> dict[str, str]:
@@ -118,7 +148,29 @@ def without_keys(spec: AgentSpec) -> AgentSpec:
         for name, template in spec.env.items()
     }
     api_key = {"api_key": _reference(spec.api_key, "HUTCH_API_KEY")} if spec.api_key else {}
-    return spec.model_copy(update={"env": env, **api_key})
+    servers = {name: _without_headers(name, server) for name, server in spec.mcp_servers.items()}
+    return spec.model_copy(update={"env": env, **api_key, **({"mcp_servers": servers} if servers else {})})
+
+
+def _without_headers(name: str, server: McpServer) -> McpServer:
+    """Any header may be a secret, so one that was written out becomes a variable named after it."""
+    headers = {}
+    for header, template in server.headers.items():
+        if variables.names_in(template):
+            # The words around a variable, such as "Bearer", are needed again; a default is a secret.
+            headers[header] = re.sub(r"\$\$|\$\{[^{}]*\}", lambda token: _reference(token[0], ""), template)
+        else:
+            headers[header] = _reference(template, f"HUTCH_MCP_{name}_{header}".upper().replace("-", "_"))
+    return server.model_copy(update={"headers": headers} if headers else {})
+
+
+def _mcp_route(name: str, url: str, templates: Mapping[str, str], expand: _Expander) -> McpRoute:
+    path = ("mcpServers", name)
+    headers = {header: value.strip() for header, value in expand.each(templates, *path, "headers").items()}
+    for header, value in headers.items():
+        if not (value.isascii() and value.isprintable()):
+            expand.complain("holds a line break or a character that is not ASCII", *path, "headers", header)
+    return McpRoute(expand.url(url, *path, "url"), headers)
 
 
 def _reference(template: str, usual: str) -> str:
@@ -149,13 +201,8 @@ def _choose_provider(spec: AgentSpec, keyed: list[str]) -> str | None:
 
 
 def _own_endpoint(
-    spec: AgentSpec, provider: str, url: str, own_key: str | None, keys: Mapping[str, str], expand: _Expander
+    spec: AgentSpec, provider: str, url: str, own_key: str | None, keys: Mapping[str, str]
 ) -> tuple[str, Route]:
-    try:
-        check_http_url(url)
-    except ValueError as error:
-        if url != "unset":
-            expand.complain(str(error), "baseUrl")
     known = PROVIDERS[provider].bases if provider in PROVIDERS else {}
     speaks = find_adapter(spec.cli).facts.apis
     api = spec.api or cast(Api, next(api for api in (*known, *speaks) if api in speaks))

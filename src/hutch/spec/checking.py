@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from hutch.errors import Problem, SpecError
 from hutch.spec import variables
 from hutch.spec.access import Access, resolve
@@ -19,6 +21,7 @@ from hutch.spec.values import is_url
 from hutch_bridge.clis import find_adapter
 
 MODEL_KEYS = {"provider", "model", "baseUrl", "api", "apiKey", "env"}
+HOST_TOOLS = "hutch"  # the MCP server that a CLI finds the host's tools on
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def check(
         dependencies = gather(spec)
     except SpecError as error:
         problems += error.problems
-    problems += _other_problems(spec, dependencies)
+    problems += [*cli_problems(spec), *_skill_problems(spec), *_other_problems(spec, dependencies)]
     if problems or not access:
         raise SpecError(problems, name)
     return Checked(spec, dependencies, access, given)
@@ -94,10 +97,42 @@ def _within(path: str, key: str) -> bool:
     return f"{path}.".startswith((f"{json_path(key)}.", f"{json_path(key)}["))
 
 
-def _other_problems(spec: AgentSpec, dependencies: list[Dependency]) -> Iterator[Problem]:
+def skill_name(folder: str) -> str:
+    return Path(folder).name
+
+
+def cli_problems(spec: AgentSpec) -> Iterator[Problem]:
+    """What the spec asks of its CLI that the CLI cannot do."""
     facts = find_adapter(spec.cli).facts
-    if spec.cli_version not in (None, "latest") and _numbers(spec.cli_version) < _numbers(facts.oldest):
+    if facts.package and spec.command:
+        yield Problem("$.command", f"is for an ACP agent of your own; hutch starts {facts.title} itself")
+    if not facts.package and not spec.command:
+        yield Problem("$.command", 'is required: the agent\'s command line, such as ["my-agent", "--acp"]')
+    if not facts.package and spec.cli_version:
+        yield Problem("$.cliVersion", 'has no effect on an agent that "setup" installs; remove it')
+    elif spec.cli_version not in (None, "latest") and _numbers(spec.cli_version) < _numbers(facts.oldest):
         yield Problem("$.cliVersion", f"hutch runs {facts.title} {facts.oldest} and later")
+    for name in ("instructions", "skills", "mcp_servers"):
+        if getattr(spec, name) and name not in facts.capabilities:
+            yield Problem(json_path(to_camel(name)), f"is not supported by {facts.title}")
+    if HOST_TOOLS in spec.mcp_servers:
+        yield Problem(
+            json_path("mcpServers", HOST_TOOLS), "is the name of hutch's own server; choose another"
+        )
+
+
+def _skill_problems(spec: AgentSpec) -> Iterator[Problem]:
+    seen = set()
+    for number, folder in enumerate(spec.skills):
+        path, name = f"$.skills[{number}]", skill_name(folder)
+        if not os.path.isfile(os.path.join(folder, "SKILL.md")):
+            yield Problem(path, f"{folder} is not a folder with a SKILL.md in it")
+        elif name in seen:
+            yield Problem(path, f"another skill's folder is also named {name!r}")
+        seen.add(name)
+
+
+def _other_problems(spec: AgentSpec, dependencies: list[Dependency]) -> Iterator[Problem]:
     for inside, path in spec.files.items():
         if not os.path.exists(path):
             yield Problem(json_path("files", inside), f"{path} does not exist")

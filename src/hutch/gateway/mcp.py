@@ -1,0 +1,30 @@
+"""Calls to remote MCP servers: the gateway adds their headers, which the sandbox never sees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hutch.gateway.exchange import Exchange, Refusal
+from hutch.gateway.upstream import Upstream, relay
+from hutch.spec.access import SHORTEST_SECRET, Access
+
+
+class McpGateway:
+    """Serves `/<name>` by streamable HTTP. The sandbox chooses the server, and no part of its URL."""
+
+    def __init__(self, access: Callable[[], Access], upstream: Upstream) -> None:
+        self._access = access
+        self._upstream = upstream
+
+    async def __call__(self, exchange: Exchange) -> None:
+        server = self._access().mcp_routes.get(exchange.path[1:])
+        if not server:
+            raise Refusal(404, "the spec has no such remote MCP server")
+        request = exchange.request
+        # A standing stream is optional, and would break each time that the sandbox changed owner.
+        resuming = request.method == "GET" and "last-event-id" in request.headers
+        if request.method not in ("POST", "DELETE") and not resuming:
+            raise Refusal(405, "the gateway keeps no standing stream to an MCP server")
+        words = [word for value in server.headers.values() for word in (value, *value.split())]
+        async with self._upstream.send(exchange, server.url, server.headers) as response:
+            await relay(response, exchange, [word for word in words if len(word) >= SHORTEST_SECRET])
