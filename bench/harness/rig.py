@@ -1,0 +1,91 @@
+"""What a section is given, and the process that it runs in."""
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bench.harness.programs import container_of, docker
+from hutch.spec.providers import KEY_VARIABLES
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rig:
+    folder: Path  # deleted afterwards
+    quick: bool
+    model_url: str
+    stamping_model_url: str
+
+    @property
+    def label(self) -> str:
+        """For containers, images and networks that must be removed when the section ends."""
+        return label_of(self.folder)
+
+    def size(self, usual: T, quick: T) -> T:
+        return quick if self.quick else usual
+
+    def rounds(self, usual: int) -> int:
+        return self.size(usual, 1)
+
+    def spec(self, **keys: Any) -> dict[str, Any]:
+        """Pi, talking to the model in `bench.harness.model`."""
+        model = {"baseUrl": self.model_url, "api": "anthropic", "model": "scripted", "apiKey": "${BENCH_KEY}"}
+        return {"name": "bench", "cli": "pi", **model, **keys}
+
+    def spec_file(self, **keys: Any) -> Path:
+        path = self.folder / f"spec-{os.urandom(4).hex()}.json"
+        path.write_text(json.dumps(self.spec(**keys)))
+        return path
+
+    async def snapshot(self, **keys: Any) -> str:
+        """The id of the image that hutch starts a spec from."""
+        from hutch import Agent
+
+        async with Agent.load(self.spec(**keys)) as agent:
+            return await docker("inspect", "--format={{.Image}}", await container_of(agent.sandbox_id))
+
+
+def label_of(folder: Path) -> str:
+    return f"bench.run={folder.name}"
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """Neither the user's keys nor their ledger is within reach, and Python caches bytecode as usual."""
+    dropped = {*KEY_VARIABLES, "PYTHONDONTWRITEBYTECODE", "HUTCH_LEDGER"}
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return {**kept, "HUTCH_HOME": str(folder / "home"), "BENCH_KEY": "dummy-key"}
+
+
+async def clear_away(folder: Path) -> None:
+    labels = [label_of(folder)]
+    for ledger in folder.glob("*/ledger.db"):
+        with contextlib.closing(sqlite3.connect(ledger)) as db:
+            labels += [f"hutch.ledger={id_}" for (id_,) in db.execute("SELECT id FROM ledger")]
+    for kind, options in (("container", ["--all"]), ("image", []), ("network", [])):
+        for label in labels:
+            if found := (await docker(kind, "ls", "--quiet", *options, f"--filter=label={label}")).split():
+                # Removing an image takes its unnamed parents with it, so some of these may have gone.
+                with contextlib.suppress(RuntimeError):
+                    await docker(kind, "rm", *([] if kind == "network" else ["--force"]), *found)
+
+
+async def run_section(name: str, folder: Path, quick: bool) -> None:
+    """Prints each row as a line of JSON."""
+    command = [sys.executable, "-m", "bench.harness.model"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as model:
+        rig = Rig(folder, quick, *model.stdout.readline().split())
+        async for row in importlib.import_module(f"bench.{name}").run(rig):
+            print(json.dumps(dataclasses.asdict(row)), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(run_section(sys.argv[1], Path(sys.argv[2]), "--quick" in sys.argv))

@@ -1,0 +1,48 @@
+"""Taking samples. A contender does the work once, and returns its figure: its set-up is not timed."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+Contender = Callable[[], Awaitable[float]]
+
+
+async def race(contenders: Mapping[str, Contender], rounds: int, *, warm_up: bool = True) -> dict[str, float]:
+    """Each one's median. They take turns, in an order that rotates, so that drift falls on all alike."""
+    names = list(contenders)
+    for name in names if warm_up else ():
+        await contenders[name]()
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(await contenders[name]())
+    return {name: statistics.median(figures) for name, figures in samples.items()}
+
+
+class Stopwatch:
+    def __enter__(self) -> "Stopwatch":
+        self._started = time.perf_counter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = time.perf_counter() - self._started
+
+
+def timed(work: Callable[[], Awaitable[object]]) -> Contender:
+    async def contender() -> float:
+        with Stopwatch() as watch:
+            await work()
+        return watch.seconds
+
+    return contender
+
+
+def timed_blocking(work: Callable[[], object]) -> Contender:
+    def in_thread() -> float:
+        with Stopwatch() as watch:
+            work()
+        return watch.seconds
+
+    return lambda: asyncio.to_thread(in_thread)
