@@ -14,16 +14,26 @@ class Head(NamedTuple):
     target: str
     headers: dict[str, str]
 
+    @property
+    def is_last(self) -> bool:
+        """Whether the client wants the connection closed after the response."""
+        return "close" in self.headers.get("connection", "").lower()
+
+    def expects_body(self, status: int) -> bool:
+        return self.method != "HEAD" and status not in (204, 304)
+
 
 async def read_head(reader: asyncio.StreamReader) -> Head:
     """Raises ValueError for what is not HTTP, and IncompleteReadError when the client has gone."""
     first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").strip().split("\r\n")
-    method, target, _ = first.split(" ")
+    method, target, version = first.split(" ")
     headers: dict[str, str] = {}
     for line in lines:
         name, value = (part.strip() for part in line.split(":", 1))
         name = name.lower()
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    if version == "HTTP/1.0":
+        headers["connection"] = "close"
     return Head(method, target, headers)
 
 
@@ -38,17 +48,28 @@ async def read_body(
             size = int((await reader.readline()).split(b";")[0], 16)
         else:
             size = int(head.headers.get("content-length", 0))
+        if size < 0:
+            raise ValueError("a size is negative")
         for start in range(0, size, CHUNK):
             yield await reader.readexactly(min(CHUNK, size - start))
         if not chunked:
             return
-        await reader.readline()
+        while (await reader.readline()).strip():  # the last chunk may be followed by trailers
+            pass
         if size == 0:
             return
 
 
-def response_head(status: int, headers: Iterable[Sequence[str]]) -> bytes:
-    lines = [f"HTTP/1.1 {status} ", *(f"{name}: {value}" for name, value in headers), "", ""]
+async def write_body(chunks: AsyncIterator[bytes], writer: asyncio.StreamWriter, *, chunked: bool) -> None:
+    async for chunk in chunks:
+        writer.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked else chunk)
+        await writer.drain()
+    if chunked:
+        writer.write(b"0\r\n\r\n")
+
+
+def response_head(status: int, headers: Iterable[Sequence[str]], reason: str = "") -> bytes:
+    lines = [f"HTTP/1.1 {status} {reason}", *(f"{name}: {value}" for name, value in headers), "", ""]
     return "\r\n".join(lines).encode("latin-1", "replace")
 
 
@@ -56,4 +77,5 @@ def refusal(status: int, reason: str) -> bytes:
     """A whole plain-text response, after which the connection must be closed."""
     body = f"hutch: {reason}\n".encode()
     headers = [("content-type", "text/plain"), ("content-length", str(len(body))), ("connection", "close")]
-    return response_head(status, headers) + body
+    # Of a refused CONNECT, a client shows the status line at most.
+    return response_head(status, headers, " ".join(["hutch:", *reason[:1000].split()])) + body

@@ -70,16 +70,13 @@ class Requests:
             raise
         body.clear()
         with channel:
-            if head.method == "HEAD" or reply["status"] in (204, 304):
+            if not head.expects_body(reply["status"]):
                 writer.write(http.response_head(reply["status"], reply["headers"]))
                 return
             headers = [*reply["headers"], ("transfer-encoding", "chunked")]
             writer.write(http.response_head(reply["status"], headers))
-            async for chunk in channel.chunks():
-                writer.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
-                await writer.drain()
-            writer.write(b"0\r\n\r\n")
-        if head.headers.get("connection", "").lower() == "close":
+            await http.write_body(channel.chunks(), writer, chunked=True)
+        if head.is_last:
             raise ConnectionAbortedError
 
 

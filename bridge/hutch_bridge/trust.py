@@ -1,25 +1,33 @@
 """Makes the programs in a sandbox trust the host's extra certificate authorities."""
 
+import subprocess
+
 from hutch_bridge import layout
 
-VARIABLES = dict.fromkeys(
-    (
-        "SSL_CERT_FILE",
-        "REQUESTS_CA_BUNDLE",
-        "CURL_CA_BUNDLE",
-        "GIT_SSL_CAINFO",
-        "PIP_CERT",
-        "NODE_EXTRA_CA_CERTS",
-        "CARGO_HTTP_CAINFO",
-    ),
-    layout.CA_BUNDLE,
+EXTRA = f"{layout.ROOT}/extra-ca.pem"
+
+_REPLACING = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "CARGO_HTTP_CAINFO",
 )
+# Node adds to its own roots, and parses the whole file each time that it starts.
+VARIABLES = {**dict.fromkeys(_REPLACING, layout.CA_BUNDLE), "NODE_EXTRA_CA_CERTS": EXTRA}
 
 # Reads the extra certificates from EXTRA. It is shell, as a build runs it before there is any Python.
-EXTRA = f"{layout.ROOT}/extra-ca.pem"
 INSTALL = f"""
-cat /etc/ssl/certs/ca-certificates.crt {EXTRA} >{layout.CA_BUNDLE} 2>/dev/null
+cat /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt {EXTRA} \\
+  >{layout.CA_BUNDLE} 2>/dev/null
 if [ -d /etc/apt/apt.conf.d ]; then
   echo 'Acquire::https::CaInfo "{layout.CA_BUNDLE}";' >/etc/apt/apt.conf.d/90hutch-ca
 fi
 """
+
+
+def install(certificates: str) -> None:
+    with open(EXTRA, "w") as file:
+        file.write(certificates)
+    subprocess.run(["/bin/sh", "-c", INSTALL], stdin=subprocess.DEVNULL, check=False)

@@ -2,19 +2,101 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator
 from typing import Any
 
+from hutch_bridge import trust
 from hutch_bridge.hosts import Hosts
 from hutch_bridge.link import Channel, Fault
+from hutch_bridge.proxy import Proxy
+from hutch_bridge.sockets import CHUNK, MAX_CONNECTIONS, Listener, closing, splice
+
+PROXY_PORT = 61081
+SUDOERS = "/etc/sudoers.d/hutch-network"
+log = logging.getLogger("hutch.bridge")
 
 
 class Tunnels:
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
+        self._listeners: dict[int, Listener] = {}
+        self._room = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._configuring = asyncio.Lock()
+        self._installed: dict[str, Any] | None = None
 
     async def configure(self, network: dict[str, Any]) -> dict[str, str]:
         """Open the listeners that the policy needs, and return the variables that lead programs to them."""
-        return {}
+        proxied, certificates = network.get("proxy"), network.get("certificates")
+        variables = {**(_proxy_variables() if proxied else {}), **(trust.VARIABLES if certificates else {})}
+        async with self._configuring:
+            await self._listen({*network.get("forward", []), *([PROXY_PORT] if proxied else [])})
+        if variables and network != self._installed:
+            try:
+                if certificates:
+                    trust.install(certificates)
+                _keep_under_sudo(variables)
+                self._installed = network
+            except OSError as error:  # a full disk must not lock the host out
+                log.warning("the network's settings could not be written: %s", error)
+        return variables
 
     async def dial(self, channel: Channel, request: dict[str, Any]) -> None:
-        raise Fault("unsupported", "dial")
+        """Join the channel to a server in the sandbox."""
+        try:
+            reader, writer = await asyncio.open_connection("127.0.0.1", request["port"], limit=CHUNK)
+        except OSError:  # a server that was told `localhost` may have chosen IPv6
+            reader, writer = await asyncio.open_connection("::1", request["port"], limit=CHUNK)
+        with closing(writer):
+            await splice(channel, reader, writer, is_opener=False)
+
+    async def _listen(self, ports: set[int]) -> None:
+        for port in self._listeners.keys() - ports:
+            await self._listeners.pop(port).close()
+        for port in ports - self._listeners.keys():
+            serve = Proxy(self._open) if port == PROXY_PORT else functools.partial(self._forward, port)
+            listener = Listener(serve)
+            try:
+                await listener.start(port)
+            except OSError as error:
+                reason = os.strerror(error.errno or 0)
+                raise Fault("invalid", f"the network needs port {port} in the sandbox: {reason}") from None
+            self._listeners[port] = listener
+
+    async def _forward(self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async with self._open("forward", port) as channel:
+            try:
+                await channel.receive()
+            except Fault as fault:
+                log.warning("port %d: %s", port, fault.message)
+                raise
+            await splice(channel, reader, writer, is_opener=True)
+
+    @contextlib.asynccontextmanager
+    async def _open(self, operation: str, request: Any) -> AsyncIterator[Channel]:
+        async with self._room:
+            link = self._hosts.anyone
+            if not link:
+                raise Fault("detached", "the sandbox has no network while it is detached; resume it")
+            with await link.open(operation, request) as channel:
+                yield channel
+
+
+def _proxy_variables() -> dict[str, str]:
+    url = f"http://127.0.0.1:{PROXY_PORT}"
+    direct = f"localhost,.localhost,127.0.0.1,::1,0.0.0.0,{socket.gethostname()}"
+    lower = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
+    return {**lower, **{name.upper(): value for name, value in lower.items()}, "NODE_USE_ENV_PROXY": "1"}
+
+
+def _keep_under_sudo(variables: dict[str, str]) -> None:
+    """Written even if the image has no sudo, as the agent may install it."""
+    os.makedirs(os.path.dirname(SUDOERS), exist_ok=True)
+    with open(SUDOERS, "w") as file:
+        os.fchmod(file.fileno(), 0o440)
+        file.write(f'Defaults env_keep += "{" ".join(variables)}"\n')

@@ -19,6 +19,11 @@ def extra_certificates() -> str:
     return _certificates(tuple(os.environ.get(name, "") for name in CA_VARIABLES))
 
 
+def private_certificates() -> str:
+    """The extra certificates without the public roots, which such files usually hold as well."""
+    return _private(extra_certificates())
+
+
 def proxy_variables() -> dict[str, str]:
     """The proxy variables that are set, each in both letter cases."""
     found = {name: os.environ.get(name) or os.environ.get(name.upper()) for name in PROXY_VARIABLES}
@@ -43,9 +48,23 @@ def _certificates(paths: tuple[str, ...]) -> str:
             text = Path(path).read_text(encoding="latin-1") if path else ""
         except OSError as error:
             raise UsageError(f"{name} names {path}, which cannot be read: {error.strerror}") from None
-        for rest in text.split(ssl.PEM_HEADER)[1:]:
-            found[f"{ssl.PEM_HEADER}{rest.partition(ssl.PEM_FOOTER)[0]}{ssl.PEM_FOOTER}\n"] = None
+        found |= dict.fromkeys(_each_in(text))
     return "".join(found)
+
+
+@functools.lru_cache(maxsize=4)
+def _private(certificates: str) -> str:
+    if not certificates:
+        return ""
+    import certifi
+
+    public = {"".join(root.split()) for root in _each_in(certifi.contents())}
+    return "".join(one for one in _each_in(certificates) if "".join(one.split()) not in public)
+
+
+def _each_in(text: str) -> list[str]:
+    bodies = (rest.partition(ssl.PEM_FOOTER)[0] for rest in text.split(ssl.PEM_HEADER)[1:])
+    return [f"{ssl.PEM_HEADER}{body}{ssl.PEM_FOOTER}\n" for body in bodies]
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,11 +1,109 @@
-"""Keeps a provider's own web tools from being a way round the network policy."""
+"""Keeps a provider's own web tools from being a way round the network policy.
+
+A tool passes only if it is of a kind that the CLI runs itself, so a provider's next tool is refused unseen.
+Providers mix the four APIs' fields, and some read keys in any case, so one walk serves them all.
+"""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
+from hutch.gateway.exchange import Refusal
 from hutch.spec.model import AgentSpec, Api
+from hutch.spec.network import PUBLIC, NetworkRules
+
+_CLIENT_TOOL = re.compile(
+    r"function|custom|namespace|local_shell|shell|apply_patch|computer(_use_preview)?"
+    r"|tool_search(_tool_\w+)?|(bash|text_editor|computer|memory)_\d{8}"
+)
+_WEB_TYPE = re.compile(r"web_?(search|fetch)|^mcp|code_(execution|interpreter)")
+_WEB_MODEL = re.compile(r":online|@preset|\bsearch|deep.?research|sonar|perplexity|compound", re.IGNORECASE)
+_URL = re.compile(r"[\x00-\x20]*(https?:|[a-z][a-z0-9+.-]{0,30}://)", re.IGNORECASE)
+
+# Keys from here on are as `_plain` spells them.
+_WEB_OPTION = re.compile(r"search|^web|plugin|^mcp|preset|connector|datasource|compound|urlcontext|grounding")
+_STORED = {"prompt", "cachedcontent", "container"}  # kept by the provider, with tools that cannot be seen
+_MEDIA = {"data", "filedata", "file", "image", "images", "video", "audio", "document"}
+_SCHEMAS = {"parameters", "inputschema", "outputschema", "inputexamples"}
+# Under each key, those whose content is the user's own, and means nothing to the provider.
+_OPAQUE = {
+    "": {"metadata", "clientmetadata"},
+    "tools": _SCHEMAS,
+    "functions": _SCHEMAS,
+    "function": {*_SCHEMAS, "arguments"},
+    "functiondeclarations": {"parameters", "parametersjsonschema", "response", "responsejsonschema"},
+    "generationconfig": {"responseschema", "responsejsonschema"},
+    "format": {"schema"},
+    "outputformat": {"schema"},
+    "jsonschema": {"schema"},
+    "content": {"input"},
+    "input": {"arguments"},
+    "action": {"env"},
+    "functioncall": {"args"},
+    "functionresponse": {"response"},
+}
 
 
 def check(spec: AgentSpec, api: Api, body: dict[str, Any]) -> None:
     """Raise Refusal if the request asks the provider to reach the web, and the policy would not allow it."""
+    network = spec.network
+    is_closed = PUBLIC not in network.allow if isinstance(network, NetworkRules) else network == "none"
+    if is_closed and (found := next(_ways_out(api, body), None)):
+        reason = f"the network policy refuses {found}, by which the provider could reach the web"
+        raise Refusal(400, f'{reason}; "public" in the spec\'s "network" allows it')
+
+
+def _ways_out(api: Api, body: dict[str, Any]) -> Iterator[str]:
+    pending: list[tuple[str, Any]] = [("", body)]
+    while pending:
+        under, value = pending.pop()
+        if isinstance(value, list):
+            pending += ((under, item) for item in value)
+        elif under == "tools" and value is not None and not _runs_in_sandbox(api, value):
+            kind = value.get("type") or next(iter(value), "") if isinstance(value, dict) else value
+            yield f"the tool {_quoted(kind)}"
+        elif isinstance(value, str):
+            yield from _in_text(under, value)
+        elif isinstance(value, dict):
+            for written, inner in value.items():
+                key = _plain(written)
+                if inner is None or inner is False or inner == [] or key in _OPAQUE.get(under, ()):
+                    continue
+                if _WEB_OPTION.search(key) or (not under and key in _STORED):
+                    yield f"the option {_quoted(written)}"
+                pending.append((key or "_", inner))
+
+
+def _in_text(key: str, text: str) -> Iterator[str]:
+    if key in ("model", "models", "fallbacks") and _WEB_MODEL.search(text):
+        yield f"the model {_quoted(text)}"
+    elif key == "type" and _WEB_TYPE.search(text):
+        yield f"content of the type {_quoted(text)}"
+    elif not text.startswith("data:") if key.endswith(("url", "uri")) else key in _MEDIA and _URL.match(text):
+        yield "an image or a file that is given by its URL"
+
+
+def _runs_in_sandbox(api: Api, tool: Any) -> bool:
+    if not isinstance(tool, dict):
+        return False
+    if api == "gemini":
+        return all(_plain(key) == "functiondeclarations" for key in tool)
+    # Anthropic's own tools need no type.
+    kinds = [kind for key, kind in tool.items() if _plain(key) == "type" and kind is not None]
+    if not kinds:
+        return "name" in tool or "function" in tool
+    # With any other environment, the shell is a container of the provider's.
+    places = [place for key, place in tool.items() if _plain(key) == "environment" and place]
+    if "shell" in kinds and not all(isinstance(p, dict) and p.get("type") == "local" for p in places):
+        return False
+    return all(isinstance(kind, str) and _CLIENT_TOOL.fullmatch(kind) for kind in kinds)
+
+
+def _plain(key: str) -> str:
+    return key.casefold().replace("_", "").replace("-", "")
+
+
+def _quoted(value: object) -> str:
+    return repr(value[:80]) if isinstance(value, str) else "that it names"

@@ -12,6 +12,7 @@ from typing import Any
 from hutch.errors import UsageError
 from hutch.link import translated
 from hutch.sandbox import transfer
+from hutch.sandbox.expose import Exposures
 from hutch.sandbox.process import MAX_OUTPUT, ExecResult, Process
 from hutch_bridge.link import Channel, Link
 
@@ -26,6 +27,7 @@ class Sandbox:
     def __init__(self, connect: Callable[[], Awaitable[Link]], memory: str) -> None:
         self._connect = connect
         self._memory = memory
+        self.exposures = Exposures(connect)
 
     async def exec(
         self,
@@ -106,6 +108,13 @@ class Sandbox:
     async def download(self, source: str, destination: str | os.PathLike[str]) -> None:
         """Copy a file to `destination`, or a folder's contents into it. Nothing is written outside it."""
         await transfer.download(self, os.fspath(source), Path(destination))
+
+    async def expose(self, port: int) -> str:
+        """A URL on the host's loopback for a port in the sandbox. It lasts until the agent is let go of.
+
+        Any TCP passes, WebSockets included. Nothing need be listening yet.
+        """
+        return await self.exposures.url_for(port)
 
     async def open(self, operation: str, request: Any) -> Channel:
         """Start one of the bridge's operations. This is for hutch's own modules."""

@@ -1,17 +1,129 @@
-"""The spec's `network` key."""
+"""The spec's `network` key, and the one reading of host names that rules and requests share."""
 
 from __future__ import annotations
 
-from typing import Literal
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from hutch.spec.values import Section, Text
+from hutch.errors import UsageError
+from hutch.spec.values import Section, Text, checked_by
+from hutch_bridge import layout, tunnels
+
+PUBLIC = "public"
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+Range = ipaddress.IPv4Network | ipaddress.IPv6Network
+Host = str | Address
+
+_NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
+_ENDS_IN_A_NUMBER = re.compile(r"(?:.*\.)?(?:\d+|0x[0-9a-f]*)")
+
+
+class Rule(NamedTuple):
+    """One entry of an allow list."""
+
+    kind: Literal["public", "host", "suffix", "range"]
+    value: Host | Range
+    port: int | None = None
+
+
+def parse_host(text: str) -> Host:
+    """A name in its one spelling, or the address that the text stands for, however it is written."""
+    try:
+        if ":" in text and "%" not in text:
+            address = ipaddress.IPv6Address(text)
+            return address.ipv4_mapped or address
+        name = text[:1000].encode("idna").decode().lower().removesuffix(".")
+        if len(name) > 253 or not _NAME.fullmatch(name):
+            raise ValueError
+        # Resolvers read 2130706433, 0x7f.1 and 0177.0.0.1 as addresses, so they must not pass for names.
+        return ipaddress.IPv4Address(socket.inet_aton(name)) if _ENDS_IN_A_NUMBER.fullmatch(name) else name
+    except (ValueError, OSError):
+        raise ValueError(f"{text[:80]!r} is not a host name or an address") from None
+
+
+def parse_place(text: str) -> tuple[Host, int | None]:
+    """`host`, `host:port`, or `[IPv6 address]:port`, as a user writes them."""
+    found = re.fullmatch(r"\[(.*)\](?::(.*))?", text) or re.fullmatch(r"([^:]*):([^:]*)", text)
+    written, port = found.groups() if found else (text, None)
+    host = parse_host(written)
+    if not isinstance(host, str) and ":" not in written and str(host) != written:
+        raise ValueError(f"{written!r} is an unclear way to write an address; it would mean {host}")
+    if port is not None and not (re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536):
+        raise ValueError(f"{port[:80]!r} is not a port, from 1 to 65535")
+    return host, None if port is None else int(port)
+
+
+def parse_rule(text: str) -> Rule:
+    if text == PUBLIC:
+        return Rule("public", text)
+    if "://" in text:
+        raise ValueError('takes a host, such as "example.com", not a URL')
+    if "/" in text:
+        try:
+            return Rule("range", ipaddress.ip_network(text))
+        except ValueError:
+            raise ValueError(f'{text[:80]!r} is not a range of addresses, such as "10.1.0.0/16"') from None
+    rest = text.removeprefix("*.")
+    if "*" in rest:
+        raise ValueError('a * can only stand first, as in "*.example.com"; "public" is every public host')
+    host, port = parse_place(rest)
+    if rest == text:
+        return Rule("host", host, port)
+    if not isinstance(host, str):
+        raise ValueError('a * cannot stand for part of an address; write a range, such as "10.1.0.0/16"')
+    return Rule("suffix", f".{host}", port)
+
+
+def parse_target(text: str) -> tuple[Host, int]:
+    host, port = (None, None) if "/" in text else parse_place(text)
+    if host is None or port is None:
+        raise ValueError('must be a host and a port, such as "db.example.com:5432"')
+    return host, port
+
+
+def authority(host: Host, port: int) -> str:
+    return f"[{host}]:{port}" if isinstance(host, ipaddress.IPv6Address) else f"{host}:{port}"
+
+
+def _free_port(port: int) -> int:
+    if port in (layout.HOST_PORT, tunnels.PROXY_PORT):
+        raise ValueError(f"hutch itself listens on port {port} in the sandbox; choose another")
+    return port
 
 
 class NetworkRules(Section):
-    allow: list[Text] = Field(default=[], max_length=1000)
-    forward: dict[int, Text] = Field(default={}, max_length=100)
+    allow: list[Annotated[Text, checked_by(parse_rule)]] = Field(
+        default=[], max_length=1000, description='Hosts, *.suffix patterns, CIDR ranges, and "public".'
+    )
+    forward: dict[
+        Annotated[int, Field(ge=1, le=65535), AfterValidator(_free_port)],
+        Annotated[Text, checked_by(parse_target)],
+    ] = Field(default={}, max_length=100, description="A port on the sandbox's loopback, to a host:port.")
 
 
 Network = Literal["public", "none", "unrestricted"] | NetworkRules
+
+
+def allowing(network: Network | Mapping[str, Any], hosts: Iterable[str]) -> str | dict[str, Any]:
+    """The JSON for a `network` key that allows `hosts` as well. `none` becomes a list of those alone."""
+    added = list(hosts)
+    for host in added:
+        try:
+            parse_rule(host)
+        except ValueError as error:
+            raise UsageError(f"cannot allow {host[:80]!r}: {error}") from None
+    if isinstance(network, str):
+        if not added or network not in (PUBLIC, "none"):
+            return network
+        rules: dict[str, Any] = {"allow": [PUBLIC] if network == PUBLIC else []}
+    elif isinstance(network, NetworkRules):
+        rules = network.model_dump(mode="json", exclude_defaults=True)
+    else:
+        rules = dict(network)
+    return {**rules, "allow": list(dict.fromkeys([*rules.get("allow", []), *added]))}

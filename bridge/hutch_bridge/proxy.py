@@ -1,0 +1,128 @@
+"""The HTTP proxy on the sandbox's loopback. It decides nothing: the host checks each request."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Callable
+
+from hutch_bridge import http
+from hutch_bridge.link import Channel, Fault, LinkLost
+from hutch_bridge.sockets import splice
+
+Opener = Callable[[str, Any], AbstractAsyncContextManager[Channel]]
+
+_STATUS = {"denied": 403, "invalid": 400, "detached": 503, "busy": 503}
+_USAGE = "this is a proxy: it takes CONNECT, or a request for a whole http:// URL"
+
+
+class Proxy:
+    def __init__(self, open_channel: Opener) -> None:
+        self._open = open_channel
+
+    async def __call__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        client = _Client(reader, writer)
+        try:
+            while await self._serve(client):
+                pass
+        except (Fault, LinkLost) as error:
+            if client.answered:
+                raise
+            fault = error if isinstance(error, Fault) else Fault("detached", "the host has gone away")
+            writer.write(http.refusal(_STATUS.get(fault.code, 502), fault.message))
+            await client.linger()
+
+    async def _serve(self, client: _Client) -> bool:
+        """Serve one request, and say whether another may follow."""
+        client.answered = False
+        try:
+            head = await http.read_head(client.reader)
+            request = _request(head)
+        except asyncio.IncompleteReadError:
+            return False
+        except (ValueError, asyncio.LimitOverrunError):
+            raise Fault("invalid", _USAGE) from None
+        if head.method == "CONNECT":
+            async with self._open("connect", request) as channel:
+                await channel.receive()
+                client.answer(200, [], "Connection established")
+                await splice(channel, client.reader, client.writer, is_opener=True)
+            return False
+        async with self._open("fetch", request) as channel:
+            return await client.fetch(head, channel)
+
+
+class _Client:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader = reader
+        self.writer = writer
+        self.answered = False
+        self._uploaded = False
+
+    def answer(self, status: int, headers: list[tuple[str, str]], reason: str) -> None:
+        self.answered = True
+        self.writer.write(http.response_head(status, headers, reason))
+
+    async def fetch(self, head: http.Head, channel: Channel) -> bool:
+        self._uploaded = False
+        uploading = asyncio.ensure_future(self._upload(head, channel))
+        try:
+            reply = await channel.receive()
+            if reply is None:
+                raise Fault("closed", "the request broke off")
+            # A server may answer before it has the whole request, whose rest must not pass for the next.
+            again = self._uploaded and not head.is_last
+            sized = any(name.lower() == "content-length" for name, _ in reply["headers"])
+            chunked = again and not sized and head.expects_body(reply["status"])
+            framing = [("transfer-encoding", "chunked")] * chunked + [("connection", "close")] * (not again)
+            self.answer(reply["status"], reply["headers"] + framing, reply["reason"])
+            await http.write_body(channel.chunks(), self.writer, chunked=chunked)
+        finally:
+            uploading.cancel()
+            await asyncio.wait([uploading])
+        if not self._uploaded:
+            await self.linger()
+        return again
+
+    async def linger(self) -> None:
+        """Closing with bytes unread would reset the connection, and the client might lose the answer."""
+
+        async def discard() -> None:
+            while await self.reader.read(http.CHUNK):
+                pass
+
+        self.writer.write_eof()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(discard(), 5)
+
+    async def _upload(self, head: http.Head, channel: Channel) -> None:
+        try:
+            async for chunk in http.read_body(head, self.reader, self.writer):
+                await channel.write(chunk)
+            self._uploaded = True
+            await channel.write_eof()
+            # Reading would take bytes of the next request, so look now and then for a client that has left.
+            await asyncio.sleep(1)
+            while not self.reader.at_eof() and not self.writer.is_closing():
+                await asyncio.sleep(1)
+        except (Fault, LinkLost):
+            return
+        except (ValueError, EOFError, OSError):
+            pass
+        self.writer.transport.abort()
+        channel.close()
+
+
+def _request(head: http.Head) -> dict[str, Any]:
+    from urllib.parse import urlsplit
+
+    if head.method == "CONNECT":
+        url = urlsplit(f"//{head.target}")
+        return {"host": url.hostname or "", "port": 443 if url.port is None else url.port}
+    url = urlsplit(head.target)
+    if url.scheme != "http" or not url.hostname:
+        raise ValueError
+    rest = head.target[len("http://") + len(url.netloc) :]
+    place = {"host": url.hostname, "port": 80 if url.port is None else url.port}
+    return {**place, "method": head.method, "path": "/" + rest.removeprefix("/"), "headers": head.headers}

@@ -1,0 +1,79 @@
+"""What a spec's `network` key lets a sandbox reach. Nothing here does I/O."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from ipaddress import IPv4Network, IPv6Network
+
+from hutch.gateway.addresses import Kind, kind_of
+from hutch.spec.network import PUBLIC, Address, Host, Network, NetworkRules, allowing, authority, parse_rule
+
+# Endings that only a private network's resolver answers.
+_LOCAL_NAMES = (".localhost", ".localdomain", ".local", ".internal", ".lan", ".corp", ".home", ".arpa")
+
+
+class Denied(Exception):
+    """The policy does not allow a connection. `hint` is the line of a spec that would."""
+
+    def __init__(self, reason: str, hint: str | None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.hint = hint
+
+
+class Policy:
+    def __init__(self, network: Network, everywhere: Iterable[str] = ()) -> None:
+        """`everywhere` is the config file's list, which adds to every policy but `none`."""
+        self.network = network
+        if isinstance(network, NetworkRules):
+            written = network.allow
+        else:
+            written = [] if network == "none" else [PUBLIC]
+        self._rules = [] if network == "none" else [parse_rule(rule) for rule in (*written, *everywhere)]
+        self._ranges = [r.value for r in self._rules if isinstance(r.value, IPv4Network | IPv6Network)]
+        self._kinds = {"public", "private", "reserved"} if network == "unrestricted" else {"public"}
+
+    def names(self, host: Host, port: int) -> bool:
+        """Whether a rule names this very host, which may then have any address."""
+        return any(r.kind == "host" and r.value == host and r.port in (None, port) for r in self._rules)
+
+    def check_name(self, host: Host, port: int) -> None:
+        """Refuse, before any look-up, a host that no address could redeem: a look-up can carry data out."""
+        if not self._covers(host, port) and not self._ranges:
+            raise self._unlisted(host, port)
+
+    def check_address(self, host: Host, port: int, address: Address, kind: Kind) -> None:
+        if any(address in within for within in self._ranges) or self.names(address, port):
+            return
+        if not self._covers(host, port):
+            raise self._unlisted(host, port, kind)
+        if kind not in self._kinds:
+            reason = f"{host} {'is' if host == address else 'has'} a {kind} address"
+            raise Denied(reason, self._hint(host, port, kind))
+
+    def check_unresolved(self, host: str, port: int) -> None:
+        """For a name that only the host's proxy can look up."""
+        if not self._covers(host, port):
+            raise self._unlisted(host, port)
+        if "private" not in self._kinds and ("." not in host or host.endswith(_LOCAL_NAMES)):
+            raise Denied(f"{host} is a private network's name", self._hint(host, port))
+
+    def _covers(self, host: Host, port: int) -> bool:
+        return any(
+            rule.kind == "public"
+            or (rule.kind == "suffix" and str(host).endswith(str(rule.value)) and rule.port in (None, port))
+            for rule in self._rules
+        )
+
+    def _unlisted(self, host: Host, port: int, kind: Kind | None = None) -> Denied:
+        reason = 'the network is "none"' if self.network == "none" else f"{host} is not on the allow list"
+        return Denied(reason, self._hint(host, port, kind))
+
+    def _hint(self, host: Host, port: int, kind: Kind | None = None) -> str | None:
+        kind = kind if isinstance(host, str) else kind_of(host)
+        if kind == "link-local" or self.network == "unrestricted":
+            return None  # a metadata service hands out the host's credentials: never suggest it
+        # The host's loopback has other servers, which a rule with no port would open too.
+        entry = authority(host, port) if kind == "loopback" or host == "localhost" else str(host)
+        return f'"network": {json.dumps(allowing(self.network, [entry]))}'

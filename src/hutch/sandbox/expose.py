@@ -1,0 +1,49 @@
+"""Ports on the host's loopback that lead to servers in a sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+
+from hutch.errors import HutchError, SandboxError, UsageError
+from hutch_bridge.link import Link, LinkLost
+from hutch_bridge.sockets import MAX_CONNECTIONS, Listener, splice
+
+
+class Exposures:
+    def __init__(self, connect: Callable[[], Awaitable[Link]]) -> None:
+        self._connect = connect
+        self._listeners: dict[int, Listener] = {}
+        self._room = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._changing = asyncio.Lock()
+        self._closed = False
+
+    async def url_for(self, port: int) -> str:
+        if type(port) is not int or not 0 < port < 65536:
+            raise UsageError(f"{port!r} is not a port, from 1 to 65535")
+        await self._connect()
+        async with self._changing:
+            if self._closed:
+                raise SandboxError("this process has let go of the sandbox")
+            if port not in self._listeners:
+                listener = Listener(functools.partial(self._serve, port))
+                await listener.start()
+                self._listeners[port] = listener
+            return f"http://127.0.0.1:{self._listeners[port].port}"
+
+    async def close(self) -> None:
+        async with self._changing:
+            self._closed = True
+            while self._listeners:
+                await self._listeners.popitem()[1].close()
+
+    async def _serve(self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async with self._room:
+            try:
+                # Asked for anew by each connection, which is how the URL outlives a link.
+                link = await self._connect()
+            except HutchError as error:
+                raise LinkLost(str(error)) from None
+            with await link.open("dial", {"port": port}) as channel:
+                await splice(channel, reader, writer, is_opener=True)
