@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import json
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from hutch.errors import NotFoundError, OwnershipError
+from hutch.errors import NotFoundError, OwnershipError, StorageError
 from hutch.ledger import schema
 from hutch.ledger.rows import Change, Claim, Json, SandboxRow, TurnRow
 from hutch.settings import state_dir
@@ -65,6 +67,7 @@ class Ledger:
         self._thread = ThreadPoolExecutor(1, "hutch-ledger")
         self._id = ""
         self._me: str | None = None
+        self._given_up: set[Claim] = set()  # but still recorded as this process's
 
     async def id(self) -> str:
         """Tells this ledger's containers from others' on the same engine."""
@@ -92,6 +95,7 @@ class Ledger:
 
         def claim(db: Connection) -> SandboxRow:
             me = self._as_owner(db)
+            self._release_all(db)
             # Raising the epoch first locks the row, in a database that locks rows.
             db.execute("UPDATE sandboxes SET epoch = epoch + 1 WHERE id = ?", (sandbox,))
             row = self._get(db, sandbox)
@@ -104,9 +108,14 @@ class Ledger:
 
         return await self._write(claim)
 
+    def give_up(self, claim: Claim) -> None:
+        """Let this process claim the sandbox again at once. `release` tells the others."""
+        self._given_up.add(claim)
+
     async def release(self, claim: Claim) -> None:
-        sql = "UPDATE sandboxes SET owner = NULL, owner_name = NULL WHERE id = ? AND epoch = ?"
-        await self._write(lambda db: db.execute(sql, claim))
+        """If that cannot be written now, as on a full disk, it is tried again until it can."""
+        self.give_up(claim)
+        await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._keep_releasing)))
 
     async def write(self, claim: Claim, change: Change) -> None:
         """Write all of the change or none. Raises OwnershipError if the claim has lapsed."""
@@ -204,6 +213,21 @@ class Ledger:
         found = await self._read(lambda db: db.execute(sql, (sandbox, name)).fetchone())
         return bytes(found[0]) if found else None
 
+    def _release_all(self, db: Connection) -> list[Claim]:
+        claims = list(self._given_up)
+        db.executemany(
+            "UPDATE sandboxes SET owner = NULL, owner_name = NULL WHERE id = ? AND epoch = ?", claims
+        )
+        return claims
+
+    def _keep_releasing(self) -> None:
+        try:
+            self._given_up.difference_update(self._transact(self._release_all, True))
+        except StorageError:
+            again = threading.Timer(1, self._thread.submit, [self._keep_releasing])
+            again.daemon = True
+            again.start()
+
     def _apply(self, db: Connection, claim: Claim, change: Change) -> None:
         sandbox = claim.sandbox
         columns: dict[str, Any] = {"updated": time.time(), "status": change.status}
@@ -291,6 +315,9 @@ class Ledger:
         return asyncio.shield(asyncio.wrap_future(self._thread.submit(self._transact, query, True)))
 
     def _transact(self, query: Callable[[Connection], T], write: bool) -> T:
+        if not self._id:
+            with contextlib.suppress(StorageError), self._database.transaction(write=False) as db:
+                self._id = schema.id_if_current(db)
         if not self._id:
             with self._database.transaction(write=True) as db:
                 ledger_id = schema.migrate(db)

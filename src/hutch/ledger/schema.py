@@ -21,6 +21,7 @@ MIGRATIONS: list[str] = [
         created DOUBLE PRECISION NOT NULL, updated DOUBLE PRECISION NOT NULL,
         usage TEXT NOT NULL, facts TEXT NOT NULL);
     CREATE UNIQUE INDEX sandbox_keys ON sandboxes (key) WHERE status != 'closed';
+    CREATE INDEX all_sandbox_keys ON sandboxes (key);
     CREATE TABLE events (
         sandbox TEXT NOT NULL, seq BIGINT NOT NULL, turn BIGINT, type TEXT NOT NULL,
         format INTEGER NOT NULL, body TEXT NOT NULL, PRIMARY KEY (sandbox, seq));
@@ -41,6 +42,12 @@ MIGRATIONS: list[str] = [
 EVENT_FORMAT = 1
 # Entry n rewrites an event's JSON from format n to n + 1, as it is read.
 EVENT_UPGRADES: dict[int, Callable[[str], str]] = {}
+
+
+def id_if_current(db: Connection) -> str:
+    """The ledger's id, or nothing if it needs migrating. This only reads."""
+    found = db.execute("SELECT id, version FROM ledger").fetchone()
+    return str(found[0]) if found and found[1] == len(MIGRATIONS) else ""
 
 
 def migrate(db: Connection) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from pathlib import Path
 
 from hutch.errors import StorageError
 from hutch.ledger.ledger import Connection
+from hutch.ledger.suspended import writer_woken
 
 BUSY_TIMEOUT = 60
+BUSY_STEP = 0.5
 
 
 class Sqlite:
@@ -21,18 +24,19 @@ class Sqlite:
         self._path = path
         self._owners = path.with_name("owners")
         self._db: sqlite3.Connection | None = None
+        self._shm = 0
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool) -> Iterator[Connection]:
         try:
             db = self._db = self._db or self._connect()
-            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             with db:
+                self._patiently(db, "BEGIN IMMEDIATE" if write else "BEGIN")
+                if not write:
+                    self._patiently(db, "PRAGMA schema_version")  # takes the read lock
                 yield db
         except (sqlite3.Error, OSError) as error:
-            full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL" or "No space" in str(error)
-            advice = "; the disk is full, so free some space and then resume" if full else ""
-            raise StorageError(f"the ledger at {self._path} failed: {error}{advice}") from None
+            raise self._explain(error) from None
 
     def announce(self, db: Connection, owner: str) -> None:
         self._owners.mkdir(mode=0o700, exist_ok=True)
@@ -58,17 +62,34 @@ class Sqlite:
         # SQLite gives its other files the mode of this one.
         with contextlib.suppress(FileExistsError):
             self._path.touch(0o600, exist_ok=False)
-        db = sqlite3.connect(self._path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
-        deadline = time.monotonic() + BUSY_TIMEOUT
-        while True:
-            try:
-                db.execute("PRAGMA auto_vacuum = FULL")
-                db.execute("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                # The busy time-out does not cover two processes that make a new ledger at once.
-                if error.sqlite_errorname != "SQLITE_BUSY" or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
-        db.execute("PRAGMA synchronous = FULL")
+        db = sqlite3.connect(self._path, timeout=BUSY_STEP, isolation_level=None, check_same_thread=False)
+        # Setting it is a write, which a reader should not have to make.
+        if not self._patiently(db, "PRAGMA page_count").fetchone()[0]:
+            self._patiently(db, "PRAGMA auto_vacuum = FULL")
+        self._patiently(db, "PRAGMA journal_mode = WAL")
+        self._patiently(db, "PRAGMA synchronous = FULL")
         return db
+
+    def _patiently(self, db: sqlite3.Connection, statement: str) -> sqlite3.Cursor:
+        """Run a statement that needs a lock."""
+        deadline = time.monotonic() + BUSY_TIMEOUT
+        with contextlib.ExitStack() as stack:
+            while True:
+                try:
+                    return db.execute(statement)
+                except sqlite3.OperationalError as error:
+                    if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
+                        raise
+                if self._db:
+                    # Never closed: closing any descriptor of a file drops all the process's locks on it.
+                    self._shm = self._shm or os.open(f"{self._path}-shm", os.O_RDONLY)
+                    stack.enter_context(writer_woken(self._shm))
+                time.sleep(0.01)  # SQLite does not wait when two processes make a new ledger at once
+
+    def _explain(self, error: Exception) -> StorageError:
+        full = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL" or "No space" in str(error)
+        # With no room for its index, SQLite says only "disk I/O error".
+        with contextlib.suppress(OSError):
+            full = full or shutil.disk_usage(self._path.parent).free < 64 * 1024
+        advice = "; the disk is full, so free some space and then resume" if full else ""
+        return StorageError(f"the ledger at {self._path} failed: {error}{advice}")
