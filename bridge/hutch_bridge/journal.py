@@ -65,6 +65,8 @@ class Journal:
 
     async def serve(self, channel: Channel, stored: list[int]) -> None:
         """Send one batch at a time. What gathers while the host stores it becomes the next batch."""
+        if (stored[0], stored[1]) > self.head:  # the first to attach was an old owner, with old news
+            self.head = (stored[0] + 1, 0)
         while True:
             self._drop((stored[0], stored[1]))
             while not self._entries:
@@ -119,9 +121,9 @@ def _read(path: str) -> deque[tuple[Position, bytes]]:
             for line in file:
                 try:
                     boot, n, _ = json.loads(line)
-                except ValueError:
+                except (ValueError, TypeError, RecursionError):
                     continue
-                if not entries or (boot, n) > entries[-1][0]:
+                if type(boot) is type(n) is int and (boot, n) > (entries[-1][0] if entries else (0, 0)):
                     entries.append(((boot, n), line.strip()))
     except FileNotFoundError:
         pass
@@ -133,7 +135,8 @@ def _encode(position: Position, event: dict[str, Any]) -> bytes:
     if len(line) > MAX_TEXT:
         line = _to_json([*position, _cut(event)])
     if len(line) > MAX_EVENT:
-        line = _to_json([*position, _cut({**event, "args": {"cut": _to_json(event.get("args"))}})])
+        nested = {name: {"cut": _to_json(v)} for name, v in event.items() if isinstance(v, (dict, list))}
+        line = _to_json([*position, _cut({**event, **nested})])
     return line.encode(errors="replace")
 
 

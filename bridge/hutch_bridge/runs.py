@@ -7,6 +7,7 @@ of one that has ended, and carries on one that was cut off. That is all that rec
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import errno
 import os
@@ -19,6 +20,7 @@ from hutch_bridge.link import Fault
 
 START_TIMEOUT = 120
 ABORT_TIMEOUT = 10
+ABORTS_KEPT = 2000  # more than can be queued
 LOW_DISK = 1024 * 1024
 
 
@@ -31,7 +33,7 @@ class Runs:
         self._conversation = asyncio.Lock()
         self._id: str | None = None
         self._task: asyncio.Task[dict[str, Any]] | None = None
-        self._aborted: str | None = None
+        self._aborted: collections.deque[str | None] = collections.deque(maxlen=ABORTS_KEPT)
         self._last_death = ""
 
     @property
@@ -47,7 +49,9 @@ class Runs:
     async def run(self, request: dict[str, Any]) -> dict[str, Any]:
         if self.running and self._id != request["id"]:
             await self.abort(self._id)
-        if not self.running:
+        # The outcome in memory counts too, as a full disk may have kept it from the file.
+        if not self.running and (self._id != request["id"] or self._last_death):
+            self._last_death = self._last_death if self._id == request["id"] else ""
             self._id, self._task = request["id"], asyncio.ensure_future(self._run(request))
         assert self._task
         outcome = await asyncio.shield(self._task)
@@ -55,9 +59,9 @@ class Runs:
 
     async def abort(self, run: str | None) -> bool:
         """Stop a run, whether or not it has arrived yet, and say whether it was going."""
-        self._aborted = run or self._id
-        task = self._task
-        if not task or task.done() or self._aborted != self._id:
+        run, task = run or self._id, self._task
+        self._aborted.append(run)
+        if not task or task.done() or run != self._id:
             return False
         deadline = asyncio.get_running_loop().time() + ABORT_TIMEOUT
         # A CLI ignores an abort that comes just before it starts work, so it is told until it stops.
@@ -65,6 +69,7 @@ class Runs:
             cli = self._cli if self._cli and self._cli.alive and not self._starting.locked() else None
             if cli and asyncio.get_running_loop().time() > deadline:
                 cli.kill()
+                task.cancel()  # with the journal full and no host to take it, the death would go unread
             elif cli:
                 with contextlib.suppress(Fault, asyncio.TimeoutError):
                     await asyncio.wait_for(cli.abort(), ABORT_TIMEOUT)
@@ -89,41 +94,43 @@ class Runs:
         state = self._around.state
         saved = state.get("run", {})
         begun = saved if saved.get("id") == request["id"] else None
+        cause, self._last_death = self._last_death or request.get("cause"), ""
         if begun and "outcome" in begun:
             return dict(begun["outcome"])
         try:
             async with self._conversation:
-                await self._drive(request, begun)
+                await self._drive(request, begun, cause or "the sandbox was stopped")
             outcome: dict[str, Any] = {"status": "done"}
         except (Fault, OSError) as error:
             fault = _explain(error)
-            if fault.code == "cli_killed" and self._aborted != request["id"]:
+            if fault.code == "cli_killed" and request["id"] not in self._aborted:
                 self._last_death = fault.message
                 return {"status": "killed", "message": fault.message}
             outcome = {"status": "failed", "code": fault.code, "message": fault.message}
-        if self._aborted == request["id"]:
+        except asyncio.CancelledError:
+            if request["id"] not in self._aborted:
+                raise
+        finally:
+            self._around.tools_running.clear()
+        if request["id"] in self._aborted:
             outcome = {"status": "aborted"}
-        self._around.tools_running.clear()
         self._around.journal.flush()
         with contextlib.suppress(OSError):  # on a full disk, the outcome must still reach the host
             state.save(run={"id": request["id"], "outcome": outcome})
         return outcome
 
-    async def _drive(self, request: dict[str, Any], begun: dict[str, Any] | None) -> None:
-        if self._aborted == request["id"]:
+    async def _drive(self, request: dict[str, Any], begun: dict[str, Any] | None, reason: str) -> None:
+        if request["id"] in self._aborted:
             return
         if begun:
-            reason = self._last_death or request.get("cause") or "the sandbox was stopped"
-            self._last_death = ""
-            self._around.tools_running.clear()
             self._around.emit({"type": "interrupted", "reason": reason})
             if "command" in request:
                 raise Fault("interrupted", f"the command was cut off, and is not run again: {reason}")
         cli = await self._ready(restart_if_stale=True)
-        if begun and await cli.carry_on(begun["mark"]):
+        if request["id"] in self._aborted or (begun and await cli.carry_on(begun["mark"])):
             return
         self._around.state.save(run={"id": request["id"], "mark": await cli.mark()})
-        if self._aborted == request["id"]:
+        if request["id"] in self._aborted:
             return
         if "command" in request:
             await cli.bash(request["command"])

@@ -8,14 +8,16 @@ import time
 from dataclasses import asdict, dataclass, field
 
 from hutch.agent import config
-from hutch.agent.containers import refresh_bridge
+from hutch.agent.containers import checkpoint_tag, refresh_bridge
 from hutch.agent.session import Session
 from hutch.agent.turns import Turns, check_message
-from hutch.errors import NotFoundError
+from hutch.errors import NotFoundError, UsageError
 from hutch.events import CheckpointEvent
 from hutch.images import bundles, marks
 from hutch.ledger import Change, Ledger
 from hutch.threads import finish
+
+MAX_LABEL = 200
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class Checkpoints:
 
     async def save(self, label: str | None) -> Checkpoint:
         self._session.require_live()
+        if label is not None and not (
+            isinstance(label, str) and len(label) <= MAX_LABEL and label.isprintable()
+        ):
+            raise UsageError(f"a checkpoint's label is one line of at most {MAX_LABEL} characters")
         async with self._committing:
             return await finish(self._save(label))
 
@@ -72,10 +78,17 @@ class Checkpoints:
         if message is not None:
             check_message(message)
         target = await self.find(name)
-        await self._turns.abort()
-        # Whatever needs the sandbox meanwhile waits, and then gets the new container.
-        async with self._committing, self._session.connecting:
-            left = await finish(self._replace_container(target, message))
+        if not await self._session.driver.image(target.image):
+            raise NotFoundError(f"the image of checkpoint {target.id} has been removed from the engine")
+        left = None
+        while not left:
+            await self._turns.abort()
+            # Whatever needs the sandbox meanwhile waits, and then gets the new container.
+            async with self._committing, self._session.connecting:
+                self._session.require_live()
+                # A turn that began while the locks were awaited would run in both containers.
+                if not self._turns.busy:
+                    left = await finish(self._replace_container(target, message))
         await self._session.configure()
         return left
 
@@ -88,7 +101,7 @@ class Checkpoints:
             marks.SANDBOX: session.id,
             marks.LEDGER: await session.ledger.id(),
         }
-        tag = f"{marks.CHECKPOINTS}:{session.id}-{number}"
+        tag = checkpoint_tag(session.id, number)
         image = await session.driver.commit(session.facts["container"], tag, labels)
         saved = Checkpoint(number, label, seq, time.time(), image.id, session.facts["bridge"])
         event = CheckpointEvent(action="saved", checkpoint=number, label=label)
@@ -101,17 +114,13 @@ class Checkpoints:
         await session.hang_up()
         old, has_old = session.facts["container"], await driver.container(session.facts["container"])
         left = await self._save(f"before rewinding to {target.id}") if has_old else target
-        facts = {
-            "container": container_name(session.id),
-            "image": target.image,
-            "bridge": bundles.bridge_version(),
-        }
+        facts = {"container": container_name(session.id), "bridge": bundles.bridge_version()}
         if message:
             facts["note"] = f"[You were rewound to this point. A message from your later self:]\n{message}"
-        ledger_id = await session.ledger.id()
+        rewound = {**session.facts, **facts, "image": target.image}
         try:
             await driver.create(
-                config.blueprint(session.id, ledger_id, session.spec, {**session.facts, **facts})
+                config.blueprint(session.id, await session.ledger.id(), session.spec, rewound)
             )
             await refresh_bridge(driver, facts["container"], target.bridge)
             event = CheckpointEvent(action="rewound", checkpoint=target.id, label=target.label)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -9,13 +10,16 @@ from dataclasses import dataclass
 from tenacity import AsyncRetrying, RetryCallState, wait_exponential
 
 from hutch.drivers import Driver
-from hutch.errors import EngineError, EngineUnreachableError, SandboxError
+from hutch.errors import EngineError, EngineUnreachableError, NotFoundError, SandboxError
 from hutch.images import bundles, marks
 from hutch.ledger import Ledger, SandboxRow
 from hutch.link import open_link
 from hutch_bridge.link import Handler, Link, LinkLost
 
-ATTEMPTS = 8
+MAX_STARTS = 3
+# A container that is dying still looks alive, and one that is being committed is paused.
+DYING_PATIENCE = 30
+PAUSED_PATIENCE = 600
 
 
 @dataclass
@@ -26,19 +30,22 @@ class Approach:
     container: str
     handlers: Mapping[str, Handler]
     patience: float = 0  # how long to wait for an engine that does not answer
+    check: Callable[[], Awaitable[object]] | None = None  # raises if the link is no longer wanted
     cause: str | None = None
 
     async def link(self, greet: Callable[[Link], Awaitable[object]], *, is_new: bool = False) -> Link:
-        # A container that is dying still looks alive, and one that is being committed is paused.
         attempts = AsyncRetrying(retry=self._worth_retrying, wait=wait_exponential(0.05, max=1), reraise=True)
-        self._refusals = 0
+        self._starts, self._refused_since = 0, 0.0
         link: Link = await attempts(self._try, greet, is_new)
         return link
 
     async def _try(self, greet: Callable[[Link], Awaitable[object]], is_new: bool) -> Link:
         found = None if is_new else await self.driver.container(self.container)
+        if self.check:
+            await self.check()
         if not found or not found.running:
             self.cause = self.cause or _describe_exit(found.exit_code if found else None)
+            self._starts += 1
             await self.driver.start(self.container)
         link = await open_link(self.driver, self.container, self.handlers)
         try:
@@ -49,17 +56,16 @@ class Approach:
         return link
 
     def _worth_retrying(self, state: RetryCallState) -> bool:
-        error = state.outcome.exception() if state.outcome else None
+        error, waited = state.outcome.exception() if state.outcome else None, state.seconds_since_start or 0
         if isinstance(error, EngineUnreachableError):
-            self.cause = "the engine restarted"
-            return (state.seconds_since_start or 0) < self.patience
-        self._refusals += 1
-        paused = isinstance(error, EngineError) and "paused" in str(error)
-        if paused and (state.seconds_since_start or 0) < max(self.patience, 60):
-            return True
-        return isinstance(error, EngineError | LinkLost) and self._refusals < (
-            ATTEMPTS if self.patience else 4
-        )
+            self.cause, self._starts, self._refused_since = "the engine restarted", 0, waited
+            return waited < self.patience
+        if not isinstance(error, EngineError | LinkLost) or self._starts >= MAX_STARTS:
+            return False
+        if "paused" in str(error):
+            self._refused_since = waited
+            return waited < PAUSED_PATIENCE
+        return waited - self._refused_since < DYING_PATIENCE
 
 
 async def refresh_bridge(driver: Driver, container: str, version: str) -> bool:
@@ -73,15 +79,27 @@ async def refresh_bridge(driver: Driver, container: str, version: str) -> bool:
 
 
 async def clear_away(driver: Driver, ledger: Ledger, row: SandboxRow) -> None:
-    """Remove a sandbox's container and checkpoints. Branches keep what they stand on."""
+    """Remove a sandbox's container and checkpoints. One that a branch stands on goes with the last branch."""
     await driver.remove(row.facts["container"])
     saved = sorted(map(int, await ledger.records(row.id, "checkpoint")), reverse=True)
+    if saved:  # a host that died in a rewind left a second container
+        for container in await driver.containers():
+            if container.labels.get(marks.SANDBOX) == row.id:
+                await driver.remove(container.name)
+    # Never by force: that would take the image from under a stopped branch, which could then not be saved.
     for number in saved:
-        await driver.remove_image(f"{marks.CHECKPOINTS}:{row.id}-{number}", even_if_used=True)
-    if saved or row.facts.get("parent"):
+        await driver.remove_image(checkpoint_tag(row.id, number))
+    if parent := row.facts.get("parent"):
+        with contextlib.suppress(NotFoundError):
+            if (await ledger.find(parent)).status != "closed":
+                return
         image = await driver.image(row.facts["image"])
-        if image and not image.tags:
-            await driver.remove_image(image.id)
+        if image and all(tag.startswith(f"{marks.CHECKPOINTS}:") for tag in image.tags):
+            await driver.remove_image(image.tags[0] if image.tags else image.id)
+
+
+def checkpoint_tag(sandbox: str, number: int) -> str:
+    return f"{marks.CHECKPOINTS}:{sandbox}-{number}"
 
 
 def require_open(row: SandboxRow) -> None:

@@ -37,8 +37,10 @@ async def abort(name: str) -> bool:
         await (await resume(row.id, continue_turn=False)).detach()
     elif turns:
         async with visit(row.id) as guest:
-            with await guest.sandbox.open("abort", turns[0].plan["run"]["id"]) as channel, translated():
-                await channel.receive()
+            # Last first, so that none starts in the place of one that ends meanwhile.
+            for turn in reversed(turns):
+                with await guest.sandbox.open("abort", turn.plan["run"]["id"]) as channel, translated():
+                    await channel.receive()
     return bool(turns)
 
 
@@ -83,12 +85,14 @@ async def prune(*, older_than: float = WEEK, dry_run: bool = False, force: bool 
 
     It leaves whatever is owned, running, mid-turn, another ledger's, or not hutch's.
     """
+    if not older_than >= 0:
+        raise UsageError("older_than is a number of seconds, and not a negative one")
     ledger, driver, cutoff = open_ledger(), open_driver(), time.time() - older_than
     containers, busy = await driver.containers(), await ledger.busy_sandboxes()
     rows = {row.id: row for row in await ledger.sandboxes(closed=True)}
     running = {container.name for container in containers if container.running}
     present = {container.name for container in containers}
-    report = []
+    report: list[Pruned] = []
     for row in list(rows.values()):
         container = row.facts["container"]
         in_use = container in running or (row.id in busy and container in present)
@@ -100,6 +104,8 @@ async def prune(*, older_than: float = WEEK, dry_run: bool = False, force: bool 
         with contextlib.suppress(OwnershipError, NotFoundError):
             if not dry_run:
                 async with claimed(row.id) as held:
+                    if (held.status, held.last_seq) != (row.status, row.last_seq):
+                        continue  # it has been used since it was listed
                     await clear_away(driver, ledger, held)
                     await ledger.delete(Claim(held.id, held.epoch))
             report.append(Pruned("sandbox", row.id, row.name))
@@ -112,7 +118,8 @@ async def prune(*, older_than: float = WEEK, dry_run: bool = False, force: bool 
         containers.remove(debris)
         if not dry_run:
             await driver.remove(debris.name)
-    return report + await _prune_images(containers, rows, ledger_id, cutoff, dry_run)
+    pruned = {item.id for item in report if item.kind == "sandbox" and not item.kept_because}
+    return report + await _prune_images(containers, pruned, ledger_id, cutoff, dry_run)
 
 
 def _is_debris(container: Container, rows: dict[str, SandboxRow], ledger_id: str) -> bool:
@@ -127,10 +134,12 @@ def _is_debris(container: Container, rows: dict[str, SandboxRow], ledger_id: str
 
 
 async def _prune_images(
-    containers: list[Container], rows: dict[str, SandboxRow], ledger_id: str, cutoff: float, dry_run: bool
+    containers: list[Container], pruned: set[str], ledger_id: str, cutoff: float, dry_run: bool
 ) -> list[Pruned]:
     driver = open_driver()
     images = sorted(await driver.images(), key=lambda image: -image.created)
+    # Read after the images, or a sandbox that was made meanwhile would lose its checkpoints.
+    alive = {row.id for row in await open_ledger().sandboxes()} - pruned
     in_use = {container.image for container in containers}
 
     def unwanted(image: Image) -> bool:
@@ -139,7 +148,7 @@ async def _prune_images(
         ):
             return False
         if image.labels[marks.KIND] == "checkpoint":
-            return image.labels[marks.LEDGER] == ledger_id and image.labels[marks.SANDBOX] not in rows
+            return image.labels[marks.LEDGER] == ledger_id and image.labels[marks.SANDBOX] not in alive
         return not image.tags or max(image.created, *map(marks.last_use, image.tags)) < cutoff
 
     kept = [image for image in images if not unwanted(image)]

@@ -71,8 +71,11 @@ class Intake:
             stored = (boot, n)
             try:
                 event = SANDBOX_EVENT.validate_python(fields)
-                if event.type != "text":
-                    event.model_dump_json()  # free-form fields can hold what cannot be stored
+                if event.type in ("tool_start", "custom"):
+                    # Free-form fields can nest deeper than can be read back, which would spoil the log.
+                    SANDBOX_EVENT.validate_json(event.model_dump_json())
+                else:
+                    event.model_dump_json()
             except ValueError as error:
                 logger.warning("dropped a malformed event from the sandbox: %.200r", error)
                 continue

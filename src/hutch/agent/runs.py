@@ -15,7 +15,7 @@ from hutch.events import Failure, TurnEnd
 from hutch.gateway.models import ModelGateway
 from hutch.ledger.rows import Json
 from hutch.link import translated
-from hutch_bridge.link import LinkLost
+from hutch_bridge.link import Link, LinkLost
 
 MAX_DEATHS = 3
 MAX_DROPS = 20
@@ -69,13 +69,7 @@ class Runner:
         deaths = drops = 0
         link = await session.link()
         while True:
-            outcome = None
-            with translated(), contextlib.suppress(LinkLost):
-                if aborted():
-                    await link.call("abort", run["id"])
-                told = _parse(await link.call("run", {**run, "cause": session.cause}))
-                await session.intake.reach(told.last_event, link)
-                outcome = told
+            outcome = await self._ask(link, run, abort=aborted())
             if outcome and outcome.status != "killed":
                 return outcome
             link, drops = await session.link(), drops + 1
@@ -83,8 +77,21 @@ class Runner:
             cause = outcome.message if outcome else session.cause
             deaths += bool(cause)
             if deaths >= MAX_DEATHS or drops >= MAX_DROPS:
-                message = f"{cause or 'the link dropped'}; that makes {deaths or drops} times in one turn"
+                # The run must not go on unwatched, nor its last events land in the next turn.
+                await self._ask(link, run, abort=True)
+                times = deaths if cause else drops
+                message = f"{cause or 'the link dropped'}; that makes {times} times in one turn"
                 return Outcome(status="failed", code="cli", message=message, last_event=(0, 0))
+
+    async def _ask(self, link: Link, run: Json, *, abort: bool) -> Outcome | None:
+        """The run's outcome, once its events are in the log. None if the link is lost first."""
+        with translated(), contextlib.suppress(LinkLost):
+            if abort:
+                await link.call("abort", run["id"])
+            outcome = _parse(await link.call("run", {**run, "cause": self._session.cause}))
+            await self._session.intake.reach(outcome.last_event, link)
+            return outcome
+        return None
 
 
 def _parse(outcome: Any) -> Outcome:

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 # Long enough for an engine to be upgraded, or for Docker Desktop to restart.
 ENGINE_PATIENCE = 300
+# For cancelled work to clear up. A caller's tool may ignore that, or be the one that is letting go.
+GRACE = 10
 
 
 class Session:
@@ -59,6 +61,7 @@ class Session:
         self._link: Link | None = None
         self._pump: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._leaving: HutchError | None = None
         self._ending = asyncio.Event()
         self._keeper = asyncio.create_task(self._keep())
 
@@ -84,8 +87,8 @@ class Session:
             raise UnsupportedError(f"{self.cli.title} does not support {capability}")
 
     def require_live(self) -> None:
-        if self.log.ended:
-            raise self.log.ended
+        if reason := self.log.ended or self._leaving:
+            raise reason
 
     async def link(self) -> Link:
         """The link. If it is down, the container is started again and the link made anew."""
@@ -107,10 +110,14 @@ class Session:
                 request |= {"idle_timeout": self.spec.idle_timeout, "abort": abort, "config": self._config()}
                 await link.call("attach", request)
 
-            approach = Approach(self.driver, self.facts["container"], self.handlers, patience)
-            try:
+            async def check() -> None:
+                """A container that its new owner has stopped must not be started again."""
                 if not is_new:
                     await self.ledger.verify(self.claim)
+                self.require_live()
+
+            approach = Approach(self.driver, self.facts["container"], self.handlers, patience, check)
+            try:
                 with translated():
                     link = self._link = await approach.link(greet, is_new=is_new)
             except OwnershipError as error:
@@ -118,7 +125,7 @@ class Session:
                 raise
             self.cause = approach.cause
             self._pump = self.spawn(self._watch(link))
-            if self.log.ended:
+            if self.log.ended or self._leaving:
                 link.close()
             return link
 
@@ -126,7 +133,8 @@ class Session:
         """Drop the link, and wait until nothing is using it."""
         if self._link:
             self._link.close()
-            await self._link.wait_closed()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._link.wait_closed(), GRACE)
         if self._pump:
             await asyncio.wait([self._pump])
 
@@ -145,6 +153,7 @@ class Session:
     def end(self, reason: HutchError) -> None:
         """Let go of the sandbox. Whatever waits on it, now or later, raises `reason`."""
         self.log.end(reason)
+        self.ledger.give_up(self.claim)
         if self._link:
             self._link.close()
         self._ending.set()
@@ -153,9 +162,9 @@ class Session:
         """Let go, and wait for that. `last` runs once all else has stopped, still under the claim."""
 
         async def release() -> None:
-            if not self.log.ended:
-                await self.stand_down(reason)
+            if not (self.log.ended or self._leaving):
                 try:
+                    await self.stand_down(reason)
                     if last:
                         await self.ledger.verify(self.claim)
                         await last()
@@ -167,12 +176,13 @@ class Session:
 
     async def stand_down(self, reason: HutchError) -> None:
         """Stop all work. Calls that are cut short are metered before the log ends."""
+        self._leaving = self._leaving or reason
         for task in self._tasks - {self._pump}:
             task.cancel()
         await self.hang_up()
         self.log.end(reason)
         if self._tasks:
-            await asyncio.wait(self._tasks)
+            await asyncio.wait(self._tasks, timeout=GRACE)
 
     async def _watch(self, link: Link) -> None:
         await self.intake.pump(link)
@@ -191,8 +201,7 @@ class Session:
                 for release in self.on_release:
                     await release()
             finally:
-                with contextlib.suppress(HutchError):
-                    await self.ledger.release(self.claim)
+                await self.ledger.release(self.claim)
 
     def _config(self) -> dict[str, Any]:
         return {**config.for_owner(self.spec, self.access, self.facts), **self.extras()}

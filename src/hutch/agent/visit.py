@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hutch.agent import config
 from hutch.agent.containers import Approach, refresh_bridge, require_open
 from hutch.drivers import open_driver
+from hutch.errors import OwnershipError
 from hutch.gateway import network
 from hutch.images import bundles
 from hutch.ledger import Change, Claim, SandboxRow, open_ledger
@@ -34,10 +35,11 @@ async def visit(name: str) -> AsyncIterator[Visit]:
     row = await ledger.find(name)
     require_open(row)
     if row.facts["bridge"] != bundles.bridge_version() and not row.owner:
-        async with claimed(row.id) as row:
-            await refresh_bridge(driver, row.facts["container"], row.facts["bridge"])
-            row.facts["bridge"] = bundles.bridge_version()
-            await ledger.write(Claim(row.id, row.epoch), Change(facts=row.facts))
+        with contextlib.suppress(OwnershipError):  # whoever got there first refreshes it
+            async with claimed(row.id) as row:
+                await refresh_bridge(driver, row.facts["container"], row.facts["bridge"])
+                row.facts["bridge"] = bundles.bridge_version()
+                await ledger.write(Claim(row.id, row.epoch), Change(facts=row.facts))
     spec = validate_spec(row.facts["spec"])
     greeting = config.for_visit(spec, sandbox_env(spec, os.environ), row.facts)
 

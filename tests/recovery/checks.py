@@ -1,0 +1,29 @@
+"""What must hold of a log after any fault, and commands that cause faults."""
+
+from hutch.testing import Shell
+
+# The parent of an `exec` is the bridge, and the bridge's other child is the CLI.
+KILL_BRIDGE = "kill -9 $PPID"
+KILL_CLI = "kill -9 $(pgrep --parent $PPID | grep -vx $$)"
+
+
+def gated(name):
+    """A tool call that notes each time that it runs, and then waits for the file /tmp/NAME.go."""
+    return Shell(
+        f"echo ran >>/tmp/{name}; echo waiting; until [ -e /tmp/{name}.go ]; do sleep 0.02; done; echo over"
+    )
+
+
+def types(events):
+    return [event.type for event in events]
+
+
+async def whole_log(agent, after=0):
+    """The log, having checked that `seq` has no gap or repeat, and that tool starts and ends pair up."""
+    events = [event async for event in agent.events(after)]
+    assert [event.seq for event in events] == list(range(after + 1, after + len(events) + 1))
+    started, ended = (
+        [e.tool_call_id for e in events if e.type == kind] for kind in ("tool_start", "tool_end")
+    )
+    assert sorted(started) == sorted(ended) == sorted(set(started))
+    return events

@@ -1,0 +1,74 @@
+"""A host process for a test to kill or freeze. Run as a program, it prints each event that it is shown."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+
+
+class Host:
+    def __init__(self, process):
+        self.process = process
+        self.shown = []
+        self.error = None
+
+    async def events(self):
+        """The events that it prints from here on, until it ends."""
+        async for line in self.process.stdout:
+            printed = json.loads(line)
+            if "seq" in printed:
+                self.shown.append(printed)
+                yield printed
+            else:
+                self.error = printed["error"]
+
+    async def reaches(self, kind):
+        async for event in self.events():
+            if event["type"] == kind:
+                return
+        raise AssertionError(f"the host ended before any {kind} event: {self.error}")
+
+    async def ends(self):
+        async for _ in self.events():
+            pass
+        await self.process.wait()
+
+    async def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            self.process.kill()
+        await self.ends()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+@contextlib.asynccontextmanager
+async def host(sandbox_id, *prompts):
+    """Resume a sandbox in another process, and queue the prompts there."""
+    command = [sys.executable, __file__, sandbox_id, *prompts]
+    started = Host(await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE))
+    try:
+        yield started
+    finally:
+        await started.kill()
+
+
+async def main(sandbox_id, *prompts):
+    from hutch import Agent
+    from hutch.errors import HutchError
+
+    agent = await Agent.resume(sandbox_id)
+    try:
+        for turn in [agent.prompt(message) for message in prompts]:
+            async for event in turn:
+                print(event.model_dump_json(), flush=True)
+    except HutchError as error:
+        print(json.dumps({"error": f"{type(error).__name__}: {error}"}), flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
