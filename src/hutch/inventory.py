@@ -38,6 +38,23 @@ class SandboxInfo:
     tokens: int = 0
 
 
+@dataclass(frozen=True)
+class SnapshotInfo:
+    tag: str
+    name: str  # of the spec that it was first built for
+    step: str
+    size: int
+    created: float
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """A sandbox's unfinished turns: the `seq` before their first event, and the last one's number."""
+
+    after: int
+    last_turn: int
+
+
 async def list_sandboxes(*, closed: bool = False) -> list[SandboxInfo]:
     """Newest first. Closed ones, of which only the log is left, are listed if asked for."""
     ledger = open_ledger()
@@ -52,6 +69,30 @@ async def list_sandboxes(*, closed: bool = False) -> list[SandboxInfo]:
             labels, made = container.labels, container.created
             listed.append(SandboxInfo(labels[marks.SANDBOX], labels[marks.NAME], "untracked", made, made))
     return sorted(listed, key=lambda info: -info.created)
+
+
+async def describe(sandbox: str) -> SandboxInfo:
+    """One sandbox, by its id, a prefix of that, or its key."""
+    ledger = open_ledger()
+    row = await ledger.find(sandbox)
+    container = await open_driver().container(row.facts["container"])
+    return _describe(row, container, row.id in await ledger.busy_sandboxes())
+
+
+async def backlog(sandbox: str) -> Backlog | None:
+    ledger = open_ledger()
+    turns = await ledger.open_turns((await ledger.find(sandbox)).id)
+    return Backlog(turns[0].after, turns[-1].number) if turns and turns[0].state != "ended" else None
+
+
+async def list_snapshots(*, layers: bool = False) -> list[SnapshotInfo]:
+    """Newest first. The layers under them are listed if asked for."""
+    return [
+        SnapshotInfo(tag, image.labels[marks.NAME], image.labels[marks.STEP], image.size, image.created)
+        for image in sorted(await open_driver().images(), key=lambda image: -image.created)
+        for tag in image.tags
+        if tag.startswith(f"{marks.LAYERS}:") and (layers or image.labels[marks.SNAPSHOT] == "true")
+    ]
 
 
 async def read_log(sandbox: str, after: int = 0, *, follow: bool = False) -> AsyncGenerator[Event, None]:

@@ -1,0 +1,119 @@
+"""The `hutch` command. Only the module of the command that was asked for is imported."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Coroutine, Sequence
+
+from hutch import envfile
+from hutch.cli.arguments import Command
+from hutch.cli.screen import BOLD, err, out, report
+from hutch.errors import HutchError, SpecError, UsageError
+
+# Each command's name, the `module:function` in this package that is decorated with `takes`, and its summary.
+COMMANDS = {
+    "Specs and snapshots": [
+        ("demo", "demo:demo", "watch an agent work, with no key needed"),
+        ("init", "specs:init", "write a spec to start from"),
+        ("validate", "specs:validate", "report every mistake in specs"),
+        ("build", "snapshots:build", "build a spec's snapshot ahead of time"),
+        ("images", "snapshots:images", "list the snapshots"),
+        ("doctor", "doctor:doctor", "check that this machine can run sandboxes"),
+    ],
+    "Turns": [
+        ("run", "turns:run", "give a new sandbox a task"),
+        ("chat", "chat:chat", "talk to a new or an existing sandbox"),
+        ("resume", "turns:resume", "finish a sandbox's turn, or give it another"),
+        ("abort", "ending:abort", "end a sandbox's turn"),
+    ],
+    "Sandboxes": [
+        ("ls", "listing:ls", "list the sandboxes"),
+        ("logs", "listing:logs", "show or follow a sandbox's events"),
+        ("exec", "inside:execute", "run a command in a sandbox"),
+        ("shell", "shell:shell", "open a terminal in a sandbox"),
+        ("cp", "inside:cp", "copy files into or out of a sandbox"),
+        ("stop", "ending:stop", "stop sandboxes, keeping them"),
+        ("rm", "ending:rm", "delete sandboxes"),
+        ("prune", "ending:prune", "delete old sandboxes and unused layers"),
+    ],
+    "Work": [
+        ("diff", "changes:diff", "show what the agent changed in the workspace"),
+        ("apply", "changes:apply", "bring those changes into your folder"),
+        ("checkpoint", "history:checkpoint", "save files and conversation, or list what is saved"),
+        ("branch", "history:branch", "make a new sandbox from a checkpoint"),
+        ("rewind", "history:rewind", "take a sandbox back to a checkpoint"),
+    ],
+}
+_TARGETS = {name: target for group in COMMANDS.values() for name, target, _ in group}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit code."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python flushes the stream again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except (HutchError, OSError) as error:
+        report(error)
+        return 2 if isinstance(error, SpecError | UsageError) else 1
+
+
+def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    name = words[0] if words else "--help"
+    if name in ("-h", "--help"):
+        _show_commands()
+        return 0
+    if name == "--version":
+        from importlib.metadata import version
+
+        out.line(f"hutch {version('hutch')}")
+        return 0
+    command = _load(name)
+    arguments = command.parse(name, words[1:])
+    envfile.use(".env")
+    if getattr(arguments, "detach", False):
+        from hutch.cli import background
+
+        background.split()
+    result = command.function(arguments)
+    if isinstance(result, Coroutine):
+        from hutch.cli import interrupts
+
+        result = interrupts.run(result)
+    err.end_line()
+    return result or 0
+
+
+def _load(name: str) -> Command:
+    if name not in _TARGETS:
+        import difflib
+
+        guess = "".join(f" did you mean {near}?" for near in difflib.get_close_matches(name, _TARGETS, 1))
+        raise UsageError(f"{name!r} is not a command;{guess} `hutch --help` lists them")
+    module, _, function = _TARGETS[name].partition(":")
+    # What imports make lives as long as the process, so searching it for garbage only costs time.
+    gc.disable()
+    try:
+        command: Command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+    finally:
+        gc.freeze()
+        gc.enable()
+    return command
+
+
+def _show_commands() -> None:
+    out.line("usage: hutch COMMAND [ARGUMENTS]\n\nRun coding-agent CLIs in containers, from a JSON spec.")
+    for title, group in COMMANDS.items():
+        out.line((f"\n{title}", BOLD))
+        for name, _, summary in group:
+            out.line(f"  {name:<12}{summary}")
+    out.line("\n`hutch COMMAND --help` has a command's options. New here? Try `hutch demo`.")

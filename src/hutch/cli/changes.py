@@ -1,0 +1,69 @@
+"""`diff` and `apply`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from hutch.agent import work
+from hutch.cli.arguments import JSON, SANDBOX, Argument, flag, takes
+from hutch.cli.screen import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Piece, Stream, err, out, spelled_out
+from hutch.cli.wording import count
+
+KINDS = {"added": GREEN, "modified": YELLOW, "deleted": RED, "renamed": CYAN}
+LINES = {"diff --git ": BOLD, "+": GREEN, "-": RED, "@@": CYAN}
+
+
+@takes(SANDBOX, flag("--stat", help="list the files only"), JSON)
+async def diff(args: Namespace) -> None:
+    """Show what has changed in the workspace since it was copied in. A pipe gets an exact git patch."""
+    patch = await work.diff_bytes(args.sandbox)
+    if args.json:
+        for change in work.summarize(patch):
+            out.json(asdict(change))
+    elif not patch:
+        err.line("No file has changed.")
+    elif args.stat:
+        show_changes(out, work.summarize(patch))
+    elif out.terminal:
+        out.write(*map(_coloured, spelled_out(patch.decode(errors="backslashreplace")).split("\n")[:-1]))
+    else:
+        out.write_raw(patch)
+
+
+@takes(
+    SANDBOX,
+    Argument("folder", metavar="DIR", nargs="?", help="default: the folder that was copied in"),
+    flag("--check", help="only say what would change, or what conflicts"),
+    JSON,
+)
+async def apply(args: Namespace) -> None:
+    """Bring a sandbox's changes into your folder, merged with your own: all of them, or none."""
+    applied = await work.apply(args.sandbox, args.folder, args.check)
+    if args.json:
+        out.json({**asdict(applied), "folder": str(applied.folder)})
+    elif applied.changes:
+        show_changes(out, applied.changes)
+        merged = f"; {count(len(applied.merged), 'file')} merged with your edits" if applied.merged else ""
+        err.line(("✓ ", GREEN), f"{'would apply' if args.check else 'applied'} to {applied.folder}{merged}")
+    else:
+        err.line(f"There is nothing new to apply to {applied.folder}.")
+
+
+def show_changes(stream: Stream, changes: Sequence[work.FileChange], most: int | None = None) -> None:
+    added, removed = sum(c.added for c in changes), sum(c.removed for c in changes)
+    stream.line(f"{count(len(changes), 'file')} changed  ", (f"+{added} ", GREEN), (f"-{removed}", RED))
+    stream.table(map(_row, changes[:most]), indent="  ")
+    if most and changes[most:]:
+        stream.line((f"  and {len(changes) - most:,} more", DIM))
+
+
+def _row(change: work.FileChange) -> list[Piece]:
+    names = [name if name.isprintable() else ascii(name) for name in (change.old_path, change.path) if name]
+    amount = "binary" if change.binary else f"+{change.added} -{change.removed}"
+    return [(change.kind, KINDS[change.kind]), " → ".join(names), (amount, DIM)]
+
+
+def _coloured(line: str) -> Piece:
+    return f"{line}\n", next((style for start, style in LINES.items() if line.startswith(start)), "")

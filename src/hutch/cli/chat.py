@@ -1,0 +1,100 @@
+"""`chat`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from argparse import Namespace
+from collections.abc import AsyncIterator, Awaitable
+
+from hutch.cli import interrupts, starting
+from hutch.cli.arguments import Argument, takes
+from hutch.cli.screen import BOLD, DIM, YELLOW, err, out, report
+from hutch.cli.sitting import Sitting
+from hutch.cli.specs import names_a_spec
+from hutch.errors import NotFoundError, UnsupportedError, UsageError
+from hutch.ledger import open_ledger
+from hutch.threads import in_thread
+
+KEYS = "Ctrl-C aborts a turn, Ctrl-D leaves, Alt-Enter adds a line, and !COMMAND runs a command."
+
+
+@takes(
+    Argument("target", metavar="SPEC|SANDBOX", help="a spec or a CLI's name, or a sandbox to go on with"),
+    *starting.NEW_SANDBOX,
+    *starting.DISPLAY,
+)
+async def chat(args: Namespace) -> int:
+    """Talk to an agent, turn after turn. From a pipe, each line is a prompt, until one fails."""
+    if names_a_spec(args.target):
+        agent, backlog = await starting.load(args.target, args)
+    else:
+        await _require_sandbox(args)
+        agent, backlog = await starting.resume(args.target, args)
+    typed = os.isatty(0) and out.terminal
+    async with Sitting(agent, args) as sitting:
+
+        async def see_through(showing: Awaitable[int]) -> int:
+            try:
+                return await showing
+            except asyncio.CancelledError:
+                if not typed or interrupts.terminated():
+                    raise
+            interrupts.carry_on()
+            await agent.abort()
+            err.line(("! aborted", YELLOW))
+            return 0
+
+        if typed:
+            err.line((agent.name, BOLD), f" in sandbox {agent.sandbox_id}\n", (KEYS, DIM))
+        if backlog and agent.last_turn:
+            await see_through(sitting.catch_up(backlog, agent.last_turn))
+        async for line in _typed_lines() if typed else _piped_lines():
+            try:
+                turn = agent.bash(line[1:]) if line.startswith("!") else agent.prompt(line)
+            except (UsageError, UnsupportedError) as error:
+                if not typed:
+                    raise
+                report(error)
+                continue
+            if (code := await see_through(sitting.watch(turn))) and not typed:
+                return code
+    return 0
+
+
+async def _require_sandbox(args: Namespace) -> None:
+    try:
+        await open_ledger().find(args.target)
+    except NotFoundError as error:
+        raise NotFoundError(f"there is no spec file {args.target!r}, and {error}") from None
+    if given := [name for name in ("workspace", "key", "rebuild") if getattr(args, name)]:
+        raise UsageError(f"--{given[0]} is for a new sandbox, and {args.target} exists")
+
+
+async def _typed_lines() -> AsyncIterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda press: press.current_buffer.newline())
+    editor: PromptSession[str] = PromptSession([("ansicyan", "> ")], key_bindings=keys)
+    while True:
+        out.line()
+        try:
+            line = await editor.prompt_async(handle_sigint=False, set_exception_handler=False)
+        except KeyboardInterrupt:
+            if editor.default_buffer.text:
+                continue
+            return
+        except EOFError:
+            return
+        if line.strip():
+            yield line.strip()
+
+
+async def _piped_lines() -> AsyncIterator[str]:
+    # Unbuffered, since Python cannot exit while a thread waits inside a buffered reader.
+    with open(0, "rb", buffering=0, closefd=False) as stdin:
+        while line := await in_thread(stdin.readline):
+            if line.strip():
+                yield line.decode(errors="surrogateescape").strip()

@@ -1,0 +1,93 @@
+"""`demo`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import time
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from typing import Any
+
+from hutch.agent import housekeeping
+from hutch.agent.front import Agent
+from hutch.cli.arguments import takes
+from hutch.cli.progress import Steps
+from hutch.cli.screen import BOLD, CYAN, DIM, GREEN, out
+from hutch.cli.views import Reader
+from hutch.cli.wording import program
+from hutch.errors import SandboxError
+from hutch.spec.starter import starter_spec
+from hutch.testing import Reply, Request, ScriptedModel, Shell, ToolCall
+from hutch.threads import finish
+
+CLI = "pi"
+TASK = "Write a program that prints the primes below 50, and run it"
+PROGRAM = """\
+const primes = [];
+for (let n = 2; n < 50; n++) if (primes.every((p) => n % p)) primes.push(n);
+console.log(primes.join(" "));
+"""
+PACE = 0.03
+
+
+def _conclude(request: Request) -> Reply:
+    return Reply(
+        f"I wrote primes.js and ran it. It printed: {request.tool_results[-1].strip()}", interval=PACE
+    )
+
+
+SCRIPT = (
+    Reply(
+        "I'll write the program first.",
+        tools=[ToolCall("write", {"path": "primes.js", "content": PROGRAM})],
+        interval=PACE,
+    ),
+    Reply("Now I'll run it.", tools=[Shell("node primes.js")], interval=PACE),
+    _conclude,
+)
+
+
+@takes()
+async def demo(args: Namespace) -> None:
+    """Watch real Pi write and run a program in a real sandbox. The model is scripted, so no key is needed."""
+    out.line(
+        "Pi, its tools and its container are real. ", ("The model is scripted", BOLD), ": no key is used."
+    )
+    with ScriptedModel(SCRIPT) as model:
+        spec = {"name": "demo", "cli": CLI, **model.spec()}
+        out.line(("\n1. Load a sandbox", BOLD), ("  the first time, this installs Pi", DIM))
+        async with _sandbox(spec, list_cached=True) as agent:
+            out.line(("\n2. Give it a task", BOLD), ("  the replies are the script's", DIM))
+            show = Reader(out, record=True)
+            async for event in agent.prompt(TASK):
+                show(event)
+                if event.type == "tool_end" and event.is_error:
+                    raise SandboxError(f"the demo's {event.tool_name} call failed")
+        out.line(("\n3. Load another", BOLD), ("  from the snapshot", DIM))
+        async with _sandbox(spec, list_cached=False):
+            pass
+    [key] = starter_spec(CLI)["env"]
+    out.line(f"\nBoth sandboxes are deleted. For a real model, set {key} or put it in .env, and run:\n")
+    # `make demo` may have built a base image of its own, and named it for this process alone.
+    image = os.environ.get("HUTCH_BASE_IMAGE")
+    setting = f"HUTCH_BASE_IMAGE={shlex.quote(image)} " if image else ""
+    out.line((f'  {setting}{program()} run {CLI} "{TASK}"', CYAN))
+
+
+@contextlib.asynccontextmanager
+async def _sandbox(spec: dict[str, Any], *, list_cached: bool) -> AsyncIterator[Agent]:
+    started = time.monotonic()
+    with Steps(list_cached=list_cached) as steps:
+        agent = await Agent.load(spec, on_progress=steps)
+
+    async def delete() -> None:
+        await agent.close()
+        await housekeeping.remove(agent.sandbox_id, force=True)
+
+    try:
+        out.line(("✓ ", GREEN), "Pi answered after ", (f"{time.monotonic() - started:.2f}s", BOLD))
+        yield agent
+    finally:
+        await finish(delete())

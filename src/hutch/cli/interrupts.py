@@ -1,0 +1,57 @@
+"""Runs a command's coroutine. A signal cancels it, so that it clears up on its way out."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from hutch.cli.screen import YELLOW, err
+
+T = TypeVar("T")
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_received: list[int] = []
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        err.line(("hutch: ", YELLOW), self.format(record))
+
+
+def run(work: Coroutine[Any, Any, T]) -> T | int:
+    """The coroutine's result or, as in a shell, 128 plus the number of the signal that ended it."""
+
+    async def watched() -> T | int:
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+
+        def interrupt(number: int) -> None:
+            _received.append(number)
+            task.cancel()
+
+        for number in SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                loop.add_signal_handler(number, interrupt, number)
+        try:
+            return await task
+        except asyncio.CancelledError:
+            return 128 + (_received[-1] if _received else signal.SIGINT)
+
+    logging.getLogger().addHandler(_Warnings(logging.WARNING))
+    return asyncio.run(watched())
+
+
+def terminated() -> bool:
+    """Whether the process was told to go away. Ctrl-C, by contrast, means that the work should end."""
+    return any(number != signal.SIGINT for number in _received)
+
+
+def carry_on() -> None:
+    """Go on after a Ctrl-C that has been dealt with."""
+    _received.clear()
+    task = asyncio.current_task()
+    while task and task.uncancel():
+        pass

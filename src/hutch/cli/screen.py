@@ -1,0 +1,107 @@
+"""All that the command prints passes through here, so no text can act on the user's terminal."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "31", "32", "33", "36"
+
+Piece = str | tuple[str, str]  # text, or text and its style
+
+# Control characters other than tab and newline, and those that reorder the text around them.
+_HIDDEN = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+_SEQUENCE = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[(-+][0-~]"
+
+
+def clean(text: str) -> str:
+    """Without control sequences. Half of one, as at the edge of a delta, is left as harmless text."""
+    return re.sub(f"{_SEQUENCE}|{_HIDDEN}", "", text)
+
+
+def spelled_out(text: str) -> str:
+    """With control characters as JSON escapes, for text that is being judged and must hide nothing."""
+    return re.sub(_HIDDEN, lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+class Stream:
+    """Standard output or standard error. Styles are used only on a terminal."""
+
+    _unfinished: Stream | None = None  # the one that has left a terminal's cursor in the middle of a line
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def terminal(self) -> bool:
+        file = getattr(sys, self._name)
+        return bool(file and file.isatty())
+
+    @property
+    def styled(self) -> bool:
+        return self.terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+    @property
+    def width(self) -> int:
+        return (self.terminal and os.get_terminal_size(getattr(sys, self._name).fileno()).columns) or 120
+
+    def write(self, *pieces: Piece) -> None:
+        styled, text, last = self.styled, "", ""
+        for piece in pieces:
+            words, style = (piece, "") if isinstance(piece, str) else piece
+            if words := clean(words):
+                text += f"\x1b[{style}m{words}\x1b[0m" if style and styled else words
+                last = words[-1]
+        if text:
+            self.write_raw(text.encode(errors="replace"))
+            if self.terminal:
+                Stream._unfinished = None if last == "\n" else self
+
+    def write_raw(self, data: bytes) -> None:
+        if file := getattr(sys, self._name):
+            try:
+                file.buffer.write(data)
+                file.buffer.flush()
+            except OSError:
+                # Losing the commentary is no reason to fail, least of all in the middle of clearing up.
+                if self is not err:
+                    raise
+
+    def line(self, *pieces: Piece) -> None:
+        self.end_line()
+        self.write(*pieces, "\n")
+
+    def end_line(self) -> None:
+        if Stream._unfinished and self.terminal:
+            Stream._unfinished.write("\n")
+
+    def json(self, value: object) -> None:
+        import json
+
+        self.line(json.dumps(value))
+
+    def table(self, rows: Iterable[Sequence[Piece]], indent: str = "") -> None:
+        cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
+        cells = [[(" ".join(clean(text).splitlines()), style) for text, style in row] for row in cells]
+        widths = [max(len(text) for text, _ in column) + 2 for column in zip(*cells, strict=True)]
+        for row in cells:
+            while not row[-1][0] and len(row) > 1:
+                row.pop()
+            padded = [(text.ljust(width), style) for (text, style), width in zip(row, widths, strict=False)]
+            self.line(indent, *padded[:-1], row[-1])
+
+
+out, err = Stream("stdout"), Stream("stderr")
+
+
+def heading(*titles: str) -> list[Piece]:
+    return [(title, DIM) for title in titles]
+
+
+def report(error: BaseException) -> None:
+    message = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    err.line(("hutch: ", RED), message)

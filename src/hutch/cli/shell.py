@@ -1,0 +1,66 @@
+"""`shell`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import termios
+import tty
+from argparse import Namespace
+from collections.abc import Iterator
+
+from hutch.agent.visit import visit
+from hutch.cli.arguments import SANDBOX, takes
+from hutch.cli.inside import PLACE, feed, run_piped
+from hutch.cli.screen import out
+from hutch.sandbox import Process
+
+
+@takes(SANDBOX, *PLACE)
+async def shell(args: Namespace) -> int:
+    """Open bash in a sandbox, on this terminal. As with ssh, its programs then control the terminal."""
+    if not (os.isatty(0) and out.terminal):
+        return await run_piped(args, ["bash"])
+    # An image may lack the description of this very terminal, but every image has xterm's.
+    env = {"TERM": "xterm-256color", **dict(args.env)}
+    async with (
+        visit(args.sandbox) as guest,
+        await guest.sandbox.spawn(["bash"], cwd=args.cwd, env=env, user=args.user, terminal=_size()) as bash,
+    ):
+        with _raw_terminal():
+            tasks = [asyncio.create_task(feed(bash)), asyncio.create_task(_follow_size(bash))]
+            try:
+                while piece := await bash.read():
+                    out.write_raw(piece[1])
+                return (await bash.wait()).exit_code
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _size() -> tuple[int, int]:
+    columns, rows = os.get_terminal_size(1)
+    return rows or 24, columns or 80
+
+
+async def _follow_size(process: Process) -> None:
+    resized = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, resized.set)
+    while True:
+        await process.resize(*_size())
+        await resized.wait()
+        resized.clear()
+
+
+@contextlib.contextmanager
+def _raw_terminal() -> Iterator[None]:
+    before = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # the terminal may have been closed
+            termios.tcsetattr(0, termios.TCSADRAIN, before)

@@ -1,0 +1,43 @@
+"""`build` and `images`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import asdict
+
+from hutch import inventory
+from hutch.cli.arguments import JSON, REBUILD, SPEC, flag, takes
+from hutch.cli.progress import Steps
+from hutch.cli.screen import err, heading, out
+from hutch.cli.specs import find_spec
+from hutch.cli.wording import ago, size
+from hutch.drivers import open_driver
+from hutch.images.build import build as build_snapshot
+from hutch.spec.checking import check
+from hutch.threads import in_thread
+
+
+@takes(SPEC, REBUILD, JSON)
+async def build(args: Namespace) -> None:
+    """Build the layers that are not cached, and print the snapshot's tag. `run` does this when it must."""
+    checked = await in_thread(lambda: check(find_spec(args.spec)))
+    with Steps(list_cached=True) as steps:
+        snapshot = await build_snapshot(open_driver(), checked, rebuild=args.rebuild, on_progress=steps)
+    if args.json:
+        out.json(asdict(snapshot))
+    else:
+        out.line(snapshot.tag)
+
+
+@takes(flag("-a", "--all", help="include the layers under the snapshots"), JSON)
+async def images(args: Namespace) -> None:
+    """List the snapshots, newest first. Their sizes overlap, as they share layers."""
+    found = await inventory.list_snapshots(layers=args.all)
+    if args.json:
+        for image in found:
+            out.json(asdict(image))
+    elif found:
+        rows = [[i.tag, i.name, size(i.size), ago(i.created), i.step if args.all else ""] for i in found]
+        out.table([heading("TAG", "BUILT FOR", "SIZE", "BUILT", "STEP" if args.all else ""), *rows])
+    else:
+        err.line("There are no snapshots yet.")

@@ -1,0 +1,43 @@
+"""Amounts, times and commands, as people read them."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+import time
+
+UNITS = {"w": 7 * 86400, "d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def program() -> str:
+    """What the user must type to run this same hutch again."""
+    script = sys.argv[0]
+    if os.path.basename(script) != "hutch":
+        return f"{shlex.quote(sys.executable)} -m hutch"
+    found = shutil.which("hutch")
+    return "hutch" if found and os.path.samefile(found, script) else shlex.quote(script)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def dollars(amount: float | None) -> str:
+    if amount is None:
+        return ""
+    return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
+
+
+def size(amount: int) -> str:
+    return f"{amount / 1e9:.1f} GB" if amount >= 1e9 else f"{amount / 1e6:.0f} MB"
+
+
+def elapsed(seconds: float) -> str:
+    return f"{seconds:.1f}s" if seconds < 60 else f"{int(seconds // 60)}m {int(seconds % 60)}s"
+
+
+def ago(moment: float) -> str:
+    seconds = time.time() - moment
+    return next((f"{int(seconds // n)}{unit} ago" for unit, n in UNITS.items() if seconds >= n), "now")

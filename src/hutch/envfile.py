@@ -1,0 +1,37 @@
+"""A `.env` file, as a last source of a spec's `${VAR}`s.
+
+Its values never join the process's environment. The file may be a repository's, and there it could choose
+the engine, the proxy, the trusted certificates or the program that `git` runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+
+from hutch.errors import UsageError
+
+_path: str | None = None
+
+
+def use(path: str) -> None:
+    """Have this process read the file, if it exists, when a spec first needs a variable."""
+    global _path
+    _path = path
+
+
+def values() -> Mapping[str, str]:
+    return _read(_path) if _path and os.path.exists(_path) else {}
+
+
+@functools.cache
+def _read(path: str) -> Mapping[str, str]:
+    from dotenv import dotenv_values
+
+    try:
+        # With interpolation, the file could hand a sandbox host variables that the spec does not name.
+        found = dotenv_values(path, interpolate=False, encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"{path} cannot be read: {error}") from None
+    return {name: value for name, value in found.items() if value is not None}

@@ -1,0 +1,23 @@
+"""The smallest spec that runs a CLI."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from hutch import envfile
+from hutch.spec.providers import PROVIDERS
+from hutch_bridge.clis import find_adapter
+
+# A key such as HF_TOKEN is often set for other purposes, and must not decide where a user's code is sent.
+USUAL_PROVIDERS = ("anthropic", "openai", "google", "openrouter")
+
+
+def starter_spec(cli: str) -> dict[str, Any]:
+    """It names one model key that suits the CLI: the first that is set, or else the most usual."""
+    facts = find_adapter(cli).facts
+    providers = [facts.provider] if facts.provider else USUAL_PROVIDERS
+    names = [name for provider in providers for name in PROVIDERS[provider].variables]
+    sources = (os.environ, envfile.values())
+    key = next((name for source in sources for name in names if source.get(name)), names[0])
+    return {"name": cli, "cli": cli, "env": {key: f"${{{key}}}"}}
