@@ -1,52 +1,186 @@
-"""The workspace, as an agent's owner sees it."""
+"""A sandbox's work: copying its workspace in, and bringing its changes out, as its owner or from any process."""
 
 from __future__ import annotations
 
+import logging
 import os
+from pathlib import Path
 
 from hutch.agent.session import Session
-from hutch.images.build import OnProgress
-from hutch.workspace import Applied, ConflictError, FileChange, summarize
+from hutch.agent.visit import visit
+from hutch.drivers import open_driver
+from hutch.errors import SandboxError, UsageError
+from hutch.images.build import OnProgress, StepReport
+from hutch.images.plan import step_command
+from hutch.ledger import SandboxRow, open_ledger
+from hutch.sandbox import Sandbox
+from hutch.spec.values import is_url
+from hutch.threads import finish, in_thread
+from hutch.workspace import Applied, ConflictError, FileChange, WorkspaceError, summarize, tracking
+from hutch.workspace.changes import Changes, parse
+from hutch.workspace.copying import copy_in
+from hutch.workspace.folder import Folder
+from hutch.workspace.merge import plan
+from hutch.workspace.patch import render, render_text
+from hutch.workspace.records import Records
 
-__all__ = ["Applied", "ConflictError", "FileChange", "Work", "apply", "diff", "diff_bytes", "summarize"]
+__all__ = [
+    "Applied",
+    "ConflictError",
+    "FileChange",
+    "Work",
+    "WorkspaceError",
+    "apply",
+    "diff",
+    "diff_bytes",
+    "has_unapplied_work",
+    "summarize",
+]
+
+logger = logging.getLogger("hutch")
+
+# With no workspace, /workspace is as likely to be scratch space, and must not make closing slow or fail.
+MAX_SAVED_WITHOUT_WORKSPACE = 32 * 1024 * 1024
 
 
 class Work:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._records = Records(session.ledger, session.id)
 
     async def copy_in(self, on_progress: OnProgress | None) -> None:
         """For a new sandbox: copy the spec's workspace in, and run its `postCreate` steps."""
+        spec, sandbox = self._session.spec, self._session.sandbox
+        if spec.workspace:
+            with StepReport("workspace", on_progress):
+                await copy_in(sandbox, spec.workspace)
+        for number, step in enumerate(spec.post_create, 1):
+            with StepReport(f'postCreate step {number} "{step.name}"', on_progress) as report:
+                async with await sandbox.spawn(step_command(step, spec.workdir), cwd="/") as process:
+                    async for output in process:
+                        report.output(output.data)
+                    result = await process.wait()
+                if result.stderr_bytes:
+                    report.output(result.stderr_bytes)
+                report.require_success(result.exit_code)
+        if spec.workspace:
+            await tracking.settle(sandbox)
+        elif spec.post_create:
+            await tracking.take_baseline(sandbox, None)
 
     async def inherit(self, parent: str, moment: float) -> None:
         """For a new branch: what its parent had applied by the time of the checkpoint counts as applied."""
+        change = await Records(self._session.ledger, parent).bequest(moment)
+        if change.records:
+            await self._session.log.append(change=change)
 
     async def diff(self) -> str:
-        raise NotImplementedError
+        return await render_text(await _parsed(await self._report()))
 
     async def apply(self, path: str | os.PathLike[str] | None, check: bool) -> Applied:
-        raise NotImplementedError
+        folder = _destination(self._session.row, path)
+        return await _apply(self._records, folder, await self._report(), check)
 
     async def keep(self) -> None:
-        """Store the unapplied work in the ledger, before the container goes."""
+        """Store the work in the ledger, before the container goes."""
+        session = self._session
+        has_workspace = bool(session.spec.workspace)
+        limit = tracking.MAX_BYTES if has_workspace else MAX_SAVED_WITHOUT_WORKSPACE
+        try:
+            report = await _ask(session.sandbox, session.row, limit)
+        except (SandboxError, WorkspaceError, OSError) as error:
+            if not await session.driver.container(session.facts["container"]):
+                return
+            if has_workspace:
+                raise WorkspaceError(
+                    f"sandbox {session.id} was stopped, not deleted, as its work could not be saved: {error}"
+                ) from None
+            logger.warning("what sandbox %s changed in /workspace was not saved: %s", session.id, error)
+            return
+        if report:
+            await session.log.append(change=await self._records.saving(report))
 
-
-async def has_unapplied_work(sandbox_id: str) -> bool:
-    return False
+    async def _report(self) -> bytes:
+        session = self._session
+        if session.log.ended:
+            return await _report(await session.ledger.find(session.id))
+        return await _ask(session.sandbox, session.row, tracking.MAX_BYTES)
 
 
 async def diff(sandbox_name: str) -> str:
-    """A running, stopped or closed sandbox's changes, as a git patch."""
-    raise NotImplementedError
+    """A running, stopped or closed sandbox's changes, as a git patch that can be stored as UTF-8."""
+    return await render_text(await _parsed(await _report(await open_ledger().find(sandbox_name))))
 
 
 async def diff_bytes(sandbox_name: str) -> bytes:
-    """The patch exactly as git writes it."""
-    raise NotImplementedError
+    """The patch exactly as git writes it, with the lines of files that are not UTF-8 as they are."""
+    return await render(await _parsed(await _report(await open_ledger().find(sandbox_name))))
 
 
 async def apply(
     sandbox_name: str, path: str | os.PathLike[str] | None = None, check: bool = False
 ) -> Applied:
     """Bring a sandbox's changes into its workspace's folder, or into `path`. Raises ConflictError."""
-    raise NotImplementedError
+    ledger = open_ledger()
+    row = await ledger.find(sandbox_name)
+    folder = _destination(row, path)
+    return await _apply(Records(ledger, row.id), folder, await _report(row), check)
+
+
+async def has_unapplied_work(sandbox_id: str) -> bool:
+    """Work that cannot be read may be there all the same, and so counts."""
+    ledger = open_ledger()
+    row = await ledger.find(sandbox_id)
+    if row.status == "creating":
+        return False
+    try:
+        report = await _report(row)
+    except (SandboxError, WorkspaceError, OSError):
+        return bool(await open_driver().container(row.facts["container"]))
+    return bool(report) and not await Records(ledger, row.id).is_applied(report)
+
+
+async def _report(row: SandboxRow) -> bytes:
+    if row.status == "closed":
+        return await Records(open_ledger(), row.id).saved()
+    async with visit(row.id) as guest:
+        return await _ask(guest.sandbox, row, tracking.MAX_BYTES)
+
+
+async def _ask(sandbox: Sandbox, row: SandboxRow, limit: int) -> bytes:
+    return await tracking.report(sandbox, copied_in=bool(row.facts["spec"].get("workspace")), limit=limit)
+
+
+async def _parsed(report: bytes) -> Changes:
+    return await in_thread(lambda: parse(report))
+
+
+def _destination(row: SandboxRow, path: str | os.PathLike[str] | None) -> Folder:
+    workspace = row.facts["spec"].get("workspace")
+    if path is None and (not workspace or is_url(workspace)):
+        origin = "was cloned from a URL" if workspace else "has no workspace"
+        raise UsageError(f"sandbox {row.id} {origin}; name the folder to apply its changes to")
+    if path is None and not os.path.isdir(workspace):
+        raise UsageError(f"the workspace {workspace} is gone; name the folder to apply the changes to")
+    folder = Path(workspace if path is None else path).expanduser().resolve()
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder")
+    return Folder(folder)
+
+
+async def _apply(records: Records, folder: Folder, report: bytes, check: bool) -> Applied:
+    now = await _parsed(report)
+    if check:
+        return (await plan(folder, await _parsed(await records.applied_to(folder.path)), now))[1]
+    async with folder.locked():
+        earlier = await records.applied_to(folder.path)
+        writes, applied = await plan(folder, await _parsed(earlier), now)
+
+        async def write() -> None:
+            if writes:
+                await in_thread(lambda: folder.write(writes))
+            if report != earlier:
+                await records.note_apply(folder.path, report)
+
+        await finish(write())
+    return applied

@@ -9,10 +9,12 @@ import os
 import posixpath
 import socket
 import tarfile
-from collections.abc import Callable
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
+from hutch import programs
 from hutch.errors import SandboxError
 from hutch.link import translated
 from hutch.sandbox.process import ExecResult, Process
@@ -28,7 +30,7 @@ log = logging.getLogger("hutch")
 async def upload(sandbox: Sandbox, source: Path, destination: str) -> None:
     target, kind, _ = await _describe(sandbox, destination)
     if source.is_dir():
-        await upload_archive(sandbox, target, lambda stream: _pack(source, stream))
+        await upload_folder(sandbox, source, target)
         return
     if kind == "folder" or destination.endswith("/"):
         target = posixpath.join(target, source.name)
@@ -41,34 +43,42 @@ async def upload(sandbox: Sandbox, source: Path, destination: str) -> None:
             await channel.receive()
 
 
-async def upload_archive(sandbox: Sandbox, folder: str, pack: Callable[[IO[bytes]], object]) -> None:
-    """Unpack in `folder` the tar archive that `pack` writes. It is called in a thread."""
-    script = 'mkdir -p "$1" && exec tar -x -C "$1" --no-same-owner --no-overwrite-dir -f -'
-    loop = asyncio.get_running_loop()
-    ours, theirs = socket.socketpair()
-    ours.setblocking(False)
+async def upload_folder(
+    sandbox: Sandbox, source: Path, destination: str, names: Sequence[bytes] | None = None
+) -> None:
+    """Copy a folder's contents, or only `names` in it. The host's tar packs far faster than Python can."""
+    script = 'mkdir -p "$1" && exec tar -x -C "$1" --no-same-owner --no-overwrite-dir -b 256 -B -f -'
+    chosen = ["."] if names is None else ["--no-recursion", "--null", "-T", "-"]
+    # Without COPYFILE_DISABLE, macOS adds a "._" file beside each that has extended attributes.
+    env = {"PATH": os.environ.get("PATH", os.defpath), "COPYFILE_DISABLE": "1"}
 
-    def write() -> None:
-        with theirs, theirs.makefile("wb", wire.MAX_PAYLOAD) as stream:
-            pack(cast(IO[bytes], stream))
-
-    async def feed(process: Process) -> None:
-        while chunk := await loop.sock_recv(ours, 4 * wire.MAX_PAYLOAD):
+    async def feed(archive: asyncio.StreamReader, process: Process) -> None:
+        while chunk := await archive.read(programs.BUFFER):
             await process.write(chunk)
         await process.close_stdin()
 
-    with ours, theirs:
-        async with await sandbox.spawn(["sh", "-c", script, "upload", folder], stdin=True) as process:
-            packing, feeding = in_thread(write), asyncio.create_task(feed(process))
+    with tempfile.TemporaryFile() as listed:
+        listed.writelines(b"./%b\0" % name for name in names or ())
+        listed.seek(0)
+        async with (
+            await sandbox.spawn(["sh", "-c", script, "upload", destination], cwd="/", stdin=True) as process,
+            programs.started(["tar", "-c", "-b", "256", "-f", "-", *chosen], source, env, listed) as tar,
+        ):
+            assert tar.stdout and tar.stderr
+            feeding = asyncio.create_task(feed(tar.stdout, process))
+            complaining = asyncio.create_task(tar.stderr.read())
             try:
-                result = await process.wait()
-                if packing.done() or result.exit_code == 0:
-                    await asyncio.shield(packing)
+                _require_success(await process.wait(), destination)
+                await feeding
+                code, complaints = await tar.wait(), (await complaining).decode(errors="replace")
             finally:
                 feeding.cancel()
-                ours.shutdown(socket.SHUT_RDWR)
-                await finish(asyncio.gather(feeding, packing, return_exceptions=True))
-    _require_success(result, folder)
+                complaining.cancel()
+                await finish(asyncio.gather(feeding, complaining, return_exceptions=True))
+    # GNU tar exits 1 when a file changed as it was read, which the copy survives.
+    if code and not (code == 1 and "changed as we read it" in complaints):
+        number = _error_named_in(complaints) or errno.EIO
+        raise OSError(number, f"{source} could not be read: {complaints.strip()[:2000]}")
 
 
 async def download(sandbox: Sandbox, source: str, destination: Path) -> None:
@@ -176,12 +186,6 @@ def _make_links(links: list[tuple[Path, str]], root: Path) -> None:
         path.unlink()
 
 
-def _pack(folder: Path, stream: IO[bytes]) -> None:
-    with tarfile.open(fileobj=stream, mode="w|", format=tarfile.GNU_FORMAT, bufsize=wire.MAX_PAYLOAD) as tar:
-        for entry in sorted(folder.iterdir()):
-            tar.add(entry, entry.name)
-
-
 async def _describe(sandbox: Sandbox, path: str) -> tuple[str, str, int]:
     with await sandbox.open("describe", {"path": path}) as channel, translated():
         found = await channel.receive()
@@ -191,7 +195,11 @@ async def _describe(sandbox: Sandbox, path: str) -> tuple[str, str, int]:
 def _require_success(result: ExecResult, folder: str) -> None:
     if result.exit_code == 0:
         return
-    for code in (errno.ENOSPC, errno.EACCES, errno.EEXIST, errno.ENOTDIR):
-        if os.strerror(code) in result.stderr:
-            raise OSError(code, f"{os.strerror(code)} in the sandbox", folder)
+    if code := _error_named_in(result.stderr):
+        raise OSError(code, f"{os.strerror(code)} in the sandbox", folder)
     raise SandboxError(f"{folder} could not be copied: {result.stderr.strip()[-2000:]}")
+
+
+def _error_named_in(complaints: str) -> int | None:
+    known = (errno.ENOSPC, errno.EACCES, errno.EEXIST, errno.ENOTDIR, errno.ENOENT)
+    return next((code for code in known if os.strerror(code) in complaints), None)

@@ -1,0 +1,74 @@
+"""Copies a host folder, or a clone of a git URL, into a sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+from pathlib import Path
+
+from hutch.sandbox import Sandbox
+from hutch.sandbox.transfer import upload_folder
+from hutch.spec.remotes import without_credentials
+from hutch.spec.values import is_url
+from hutch.threads import finish
+from hutch.workspace import history, tracking
+from hutch.workspace.git import Git, WorkspaceError, scratch
+from hutch.workspace.listing import Listing, list_files
+from hutch_bridge.workspace import FOLDER
+
+
+async def copy_in(sandbox: Sandbox, workspace: str) -> None:
+    """Put the files and their history over whatever setup made, and take the baseline."""
+    with scratch() as temporary:
+        folder = await _clone(workspace, temporary / "clone") if is_url(workspace) else Path(workspace)
+        listing = await list_files(folder)
+        await _make_way(sandbox, listing)
+        jobs = [
+            asyncio.ensure_future(_copy_files(sandbox, folder, listing)),
+            asyncio.ensure_future(_copy_history(sandbox, temporary / "history", listing)),
+        ]
+        try:
+            await asyncio.gather(*jobs)
+        finally:
+            for job in jobs:
+                job.cancel()
+            await finish(asyncio.gather(*jobs, return_exceptions=True))
+
+
+async def _clone(url: str, folder: Path) -> Path:
+    address, _, ref = url.partition("#")
+    git, inside = Git.as_user(folder.parent), Git.as_user(folder)
+    steps = [(git, ["clone", "--quiet", "--", address, folder.name])]
+    if ref:
+        if ref.startswith("-"):
+            raise WorkspaceError(f"{ref!r} is not a branch, a tag or a commit")
+        steps.append((inside, ["checkout", "--quiet", ref, "--"]))
+    steps.append((inside, ["submodule", "update", "--quiet", "--init", "--recursive"]))
+    for runner, arguments in steps:
+        code, _, complaint = await runner.attempt(*arguments)
+        if code:
+            reason = re.sub(r"\w+://[^\s']+", lambda found: without_credentials(found[0]), complaint)
+            raise WorkspaceError(f"{without_credentials(url)} could not be cloned: {reason}")
+    return folder
+
+
+async def _make_way(sandbox: Sandbox, listing: Listing) -> None:
+    """Setup may have made a file that the user has since deleted, or a repository of its own."""
+    doomed = [*listing.absent, *(repository.place + b".git" for repository in listing.repositories)]
+    if doomed:
+        script = 'while IFS= read -rd "" name; do [[ -e $name || -L $name ]] && rm -rf -- "$name"; done'
+        await sandbox.exec(script, cwd=FOLDER, input=b"".join(name + b"\0" for name in doomed))
+
+
+async def _copy_files(sandbox: Sandbox, folder: Path, listing: Listing) -> None:
+    if names := listing.files + listing.hollow:
+        await upload_folder(sandbox, folder, FOLDER, names)
+    await tracking.take_baseline(sandbox, listing)
+
+
+async def _copy_history(sandbox: Sandbox, staging: Path, listing: Listing) -> None:
+    for number, repository in enumerate(listing.repositories):
+        copy = staging / str(number)
+        await history.export(repository, copy, listing.rules[repository.place])
+        await upload_folder(sandbox, copy, f"{FOLDER}/{os.fsdecode(repository.place)}.git")

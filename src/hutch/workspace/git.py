@@ -1,0 +1,73 @@
+"""The host's git: on the user's repositories, which it only reads, and on scratch ones."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hutch.errors import HutchError
+from hutch.programs import started
+
+# Set while git runs a hook. They would point every command at that hook's repository.
+_LOCATING = {"GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"}
+
+
+class WorkspaceError(HutchError):
+    """A workspace could not be copied in, or its changes could not be brought out."""
+
+
+@dataclass(frozen=True)
+class Git:
+    folder: Path
+    env: Mapping[str, str] = field(repr=False)
+
+    @staticmethod
+    def as_user(folder: Path, **variables: str) -> Git:
+        """With the user's own configuration and credentials."""
+        env = {name: value for name, value in os.environ.items() if name not in _LOCATING}
+        return Git(folder, {**env, "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C", **variables})
+
+    @staticmethod
+    def create(folder: Path, object_format: str = "sha1") -> Git:
+        """A new, bare repository, which no configuration of the user's reaches."""
+        for name in ("objects/info", "objects/pack", "refs/heads", "refs/tags", "info"):
+            (folder / name).mkdir(parents=True)
+        (folder / "HEAD").write_text("ref: refs/heads/main\n")
+        extension = f"[core]\n\trepositoryformatversion = 1\n[extensions]\n\tobjectformat = {object_format}\n"
+        (folder / "config").write_text("" if object_format == "sha1" else extension)
+        env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": str(folder), "LC_ALL": "C"}
+        return Git(folder, {**env, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"})
+
+    async def __call__(self, *arguments: str | bytes | Path, input: bytes = b"") -> bytes:
+        """A command's output. Raises WorkspaceError if it fails."""
+        code, output, complaint = await self.attempt(*arguments, input=input)
+        if code:
+            raise WorkspaceError(f"git failed in {self.folder}: {complaint}")
+        return output
+
+    async def line(self, *arguments: str) -> bytes:
+        """A query's one line, or nothing if it has no answer."""
+        code, output, _ = await self.attempt(*arguments)
+        return b"" if code else output.removesuffix(b"\n")
+
+    async def attempt(self, *arguments: str | bytes | Path, input: bytes = b"") -> tuple[int, bytes, str]:
+        argv = ["git", "-c", "core.fsmonitor=", "-c", "core.fsync=none", *arguments]
+        async with started(argv, self.folder, self.env, asyncio.subprocess.PIPE) as process:
+            output, complaint = await process.communicate(input)
+            return await process.wait(), output, complaint.decode(errors="replace").strip()[-2000:]
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="hutch-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def quoted(path: bytes) -> bytes:
+    """As git reads a path, or a value in its configuration."""
+    return b'"%b"' % path.replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b"\\n")

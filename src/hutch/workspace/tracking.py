@@ -1,0 +1,57 @@
+"""The host's side of the program that tracks a sandbox's /workspace."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from hutch.sandbox import Sandbox
+from hutch.workspace.git import WorkspaceError
+from hutch.workspace.listing import Listing
+from hutch_bridge import layout
+from hutch_bridge.workspace import MAX_CHANGES, NO_BASELINE, TOO_LARGE
+
+MAX_BYTES = 256 * 1024 * 1024
+
+
+async def take_baseline(sandbox: Sandbox, listing: Listing | None) -> None:
+    """Remember the listed files as the state to compare with, or else all that are not ignored."""
+    if listing is None:
+        await _run(sandbox, "take-all")
+        return
+    rules = {_spelled(place): _spelled(text) for place, text in listing.rules.items()}
+    await _run(sandbox, "take", input=json.dumps({"files": [*map(_spelled, listing.files)], "rules": rules}))
+
+
+async def settle(sandbox: Sandbox) -> None:
+    """Leave out of the changes whatever setup and `postCreate` have made."""
+    await _run(sandbox, "settle")
+
+
+async def report(sandbox: Sandbox, *, copied_in: bool, limit: int) -> bytes:
+    """The changes, for `changes.parse`."""
+    return await _run(sandbox, "report" if copied_in else "report-any", limit=limit)
+
+
+async def _run(sandbox: Sandbox, action: str, *, input: str | None = None, limit: int = 65536) -> bytes:
+    argv = [*layout.command("workspace"), action, str(limit)]
+    result = await sandbox.exec(argv, cwd="/", user="0", input=input, max_output=limit)
+    if result.exit_code == TOO_LARGE or result.truncated:
+        most = f"; the largest part is {os.fsdecode(result.stderr_bytes[:200])!r}" if result.stderr else ""
+        raise WorkspaceError(
+            f"the changed files are over the limit of {limit >> 20} MiB or {MAX_CHANGES:,} files{most}. "
+            "In the sandbox, delete some or add them to .gitignore; `hutch cp` copies any size."
+        )
+    if result.exit_code == NO_BASELINE:
+        raise WorkspaceError(
+            "the sandbox's record of what was copied in has been deleted, so its changes cannot be told; "
+            "rewind it, or copy its files out with `hutch cp`"
+        )
+    if result.exit_code:
+        reason = result.stderr.strip().rpartition("\n")[2][-500:]
+        raise WorkspaceError(f"the sandbox's files could not be read (exit {result.exit_code}): {reason!r}")
+    return result.stdout_bytes
+
+
+def _spelled(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
