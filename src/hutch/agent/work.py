@@ -1,4 +1,4 @@
-"""A sandbox's work: copying its workspace in, and bringing its changes out, as its owner or from any process."""
+"""A sandbox's work: its workspace going in, and its changes coming out, for its owner or any process."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ log = logging.getLogger("hutch")
 
 MAX_PATH = 4096
 
-# Some file system takes each of these for ".git": they fold case, or drop trailing dots and unseen characters.
+# File systems that fold case, or drop trailing dots or unseen characters, take each of these for ".git".
 _UNSEEN = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 _GIT_FOLDER = re.compile(r"(?i)(^|[/\\])(\.git|git~1)[. ]*($|[/\\:])")
 

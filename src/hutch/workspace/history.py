@@ -1,6 +1,6 @@
 """A repository's history, made into a .git folder that is fit to hand over.
 
-It is built from nothing, not copied, so it has no hooks, credentials, stashes, reflogs or unreachable objects.
+It is built anew, not copied, so it has no hooks, credentials, stashes, reflogs or unreachable objects.
 """
 
 from __future__ import annotations
