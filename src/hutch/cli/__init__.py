@@ -97,7 +97,8 @@ def _load(name: str) -> Command:
     if name not in _TARGETS:
         import difflib
 
-        guess = "".join(f" did you mean {near}?" for near in difflib.get_close_matches(name, _TARGETS, 1))
+        near = " or ".join(difflib.get_close_matches(name, _TARGETS, 2))
+        guess = f" did you mean {near}?" if near else ""
         raise UsageError(f"{name!r} is not a command;{guess} `hutch --help` lists them")
     module, _, function = _TARGETS[name].partition(":")
     # What imports make lives as long as the process, so searching it for garbage only costs time.

@@ -46,8 +46,10 @@ class Command:
     def parse(self, name: str, words: list[str]) -> argparse.Namespace:
         parser = _Parser(f"hutch {name}", description=self.function.__doc__, allow_abbrev=False)
         actions = [parser.add_argument(*each.names, **each.options) for each in self._arguments]
-        # Only intermixed parsing finds an optional prompt after an option, and it cannot do the other two.
-        if "--" in words or any(action.nargs == argparse.REMAINDER for action in actions):
+        # Only intermixed parsing finds an optional prompt after an option, and it garbles these cases.
+        if {"--", "-h", "--help"} & set(words) or any(
+            action.nargs == argparse.REMAINDER for action in actions
+        ):
             return parser.parse_args(words)
         return parser.parse_intermixed_args(words)
 

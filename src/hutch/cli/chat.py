@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable
 
 from hutch.cli import interrupts, starting
 from hutch.cli.arguments import Argument, takes
-from hutch.cli.screen import BOLD, DIM, YELLOW, err, out, report
+from hutch.cli.screen import BOLD, DIM, err, out, report
 from hutch.cli.sitting import Sitting
 from hutch.cli.specs import names_a_spec
 from hutch.errors import NotFoundError, UnsupportedError, UsageError
@@ -41,8 +41,7 @@ async def chat(args: Namespace) -> int:
                 if not typed or interrupts.terminated():
                     raise
             interrupts.carry_on()
-            await agent.abort()
-            err.line(("! aborted", YELLOW))
+            await sitting.abort()
             return 0
 
         if typed:
@@ -50,14 +49,15 @@ async def chat(args: Namespace) -> int:
         if backlog and agent.last_turn:
             await see_through(sitting.catch_up(backlog, agent.last_turn))
         async for line in _typed_lines() if typed else _piped_lines():
+            is_command = line.startswith("!")
             try:
-                turn = agent.bash(line[1:]) if line.startswith("!") else agent.prompt(line)
+                turn = agent.bash(line[1:]) if is_command else agent.prompt(line)
             except (UsageError, UnsupportedError) as error:
                 if not typed:
                     raise
                 report(error)
                 continue
-            if (code := await see_through(sitting.watch(turn))) and not typed:
+            if (code := await see_through(sitting.watch(turn, bare=is_command))) and not typed:
                 return code
     return 0
 

@@ -30,6 +30,7 @@ def run(work: Coroutine[Any, Any, T]) -> T | int:
 
         def interrupt(number: int) -> None:
             _received.append(number)
+            err.note_echo()
             task.cancel()
 
         for number in SIGNALS:

@@ -77,6 +77,11 @@ class Stream:
         if Stream._unfinished and self.terminal:
             Stream._unfinished.write("\n")
 
+    def note_echo(self) -> None:
+        """The terminal itself has written something, such as ^C."""
+        if self.terminal:
+            Stream._unfinished = self
+
     def json(self, value: object) -> None:
         import json
 
@@ -100,8 +105,8 @@ def heading(*titles: str) -> list[Piece]:
     return [(title, DIM) for title in titles]
 
 
-def report(error: BaseException) -> None:
+def report(error: BaseException, context: str = "") -> None:
     message = str(error)
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    err.line(("hutch: ", RED), message)
+    err.line(("hutch: ", RED), context, message)

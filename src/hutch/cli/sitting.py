@@ -9,6 +9,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Self
 
+from hutch import inventory
 from hutch.agent import work
 from hutch.agent.front import Agent
 from hutch.cli import interrupts
@@ -35,7 +36,8 @@ class Sitting:
         self.quiet = quiet  # no one is watching, so only errors are worth telling
         self._json = args.json
         self._remove = getattr(args, "rm", False)
-        self._view = as_json if args.json else Reader(verbose=args.verbose)
+        self._reader = Reader(verbose=args.verbose)
+        self._view = as_json if args.json else self._reader
 
     async def __aenter__(self) -> Self:
         if self._json:
@@ -51,16 +53,16 @@ class Sitting:
             await agent.detach()
             err.line(f"Let go of the sandbox. To go on: {program()} resume {agent.sandbox_id}")
             return
-        quiet = self.quiet or isinstance(error, BrokenPipeError)
+        self.quiet |= isinstance(error, BrokenPipeError)
         changes: list[work.FileChange] = []
         try:
             if isinstance(error, asyncio.CancelledError | BrokenPipeError):
-                await agent.abort()
-            if agent.spec.workspace and not quiet and not isinstance(error, HutchError):
+                await self.abort()
+            if agent.spec.workspace and not self.quiet and not isinstance(error, HutchError):
                 changes = await self._changes()
         finally:
             await (agent.close() if self._remove else agent.stop())
-        if not quiet:
+        if not self.quiet:
             self._take_leave(changes)
 
     async def catch_up(self, backlog: Backlog, last: Turn) -> int:
@@ -72,18 +74,27 @@ class Sitting:
                 self._show(event)
         return await self.watch(last)
 
-    async def watch(self, turn: Turn) -> int:
-        """Show a turn to its end, and return the exit code that it earns."""
+    async def watch(self, turn: Turn, *, bare: bool = False) -> int:
+        """Show a turn to its end, and return the exit code that it earns. `bare` shows only its text."""
         started = time.monotonic()
+        self._reader.begin()
         try:
             async for event in turn:
-                self._show(event)
+                if self._json or not (bare and event.type.startswith("tool_")):
+                    self._show(event)
         except TurnError as error:
-            report(error)
+            report(error, "the turn failed: ")
             return EXIT_CODES["failed"]
         result = await turn
-        self._sum_up(result.status, result.usage, time.monotonic() - started)
+        if not bare:
+            self._sum_up(result.status, result.usage, time.monotonic() - started)
         return EXIT_CODES[result.status]
+
+    async def abort(self) -> None:
+        busy = await inventory.backlog(self.agent.sandbox_id)
+        await self.agent.abort()
+        if busy and not self.quiet:
+            err.line(("! aborted", YELLOW))
 
     def _show(self, event: Event) -> None:
         if not self.quiet:

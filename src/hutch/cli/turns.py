@@ -42,6 +42,7 @@ async def run(args: Namespace) -> int:
     Argument("sandbox", nargs="?", **SANDBOX.options),
     *TURN,
     flag("--all", help="finish the turns of every parked sandbox, as after a reboot"),
+    starting.ALLOW,
     starting.TAKEOVER,
     *starting.DISPLAY,
 )
@@ -50,6 +51,8 @@ async def resume(args: Namespace) -> int:
     if args.all == (args.sandbox is not None):
         raise UsageError("name one sandbox, or give --all")
     if args.all:
+        if args.allow or args.takeover or args.image:
+            raise UsageError("--all takes no options but --detach and --json")
         return await _resume_all(args)
     prompt = None if args.prompt is None else await _read_prompt(args.prompt, args)
     if prompt is None and not await inventory.backlog(args.sandbox):
@@ -107,7 +110,7 @@ async def _resume_all(args: Namespace) -> int:
                 if agent.last_turn:
                     await agent.last_turn
         except HutchError as error:
-            report(HutchError(f"{name}: {error}"))
+            report(error, f"{name}: ")
             failed = True
 
     if not parked:

@@ -80,6 +80,10 @@ class Reader:
             case "custom" if self._verbose:
                 self._remark(f"{event.name}: {json.dumps(event.data, ensure_ascii=False)}", DIM)
 
+    def begin(self) -> None:
+        """Start afresh, as something else has been shown since the last event."""
+        self._last = ""
+
     def finish(self) -> None:
         """End the reply that is being shown."""
         text, self._held = "".join(self._held).strip("\n"), []

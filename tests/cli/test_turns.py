@@ -1,0 +1,147 @@
+import os
+import signal
+import threading
+
+from hutch.images.marks import home_id
+from hutch.testing import Failure, Reply, Shell
+from rig import docker
+
+WAIT_FOR_GO = Shell("until [ -e /tmp/go ]; do sleep 0.1; done; echo went")
+
+
+def containers(name):
+    return docker("ps", "--all", "--format={{.State}}", f"--filter=label=hutch.name={name}").split()
+
+
+def test_run_puts_the_reply_on_stdout_keeps_the_sandbox_and_resume_goes_on(hutch, model, spec):
+    variables = {"A": "${FROM_FILE}", "B": "${TEST_HOST_WINS}"}
+    hutch.write_spec({**spec, "env": variables, "prices": {"input": 1e3, "output": 1e3}})
+    (hutch.folder / ".env").write_text("FROM_FILE=${HOME}\nTEST_HOST_WINS=file\nUNNAMED=leak\n")
+    env = {**os.environ, "TEST_HOST_WINS": "host"}
+    model.play(Shell('echo "$A $B <$UNNAMED>"'), "First \x1b[2J[bold]reply.", "Second reply.")
+
+    done = hutch("run", "agent.json", input="from stdin\n", env=env)
+    [(name, listed)] = hutch.sandboxes().items()
+    assert done.stdout == "First [bold]reply.\n"
+    assert "│ ${HOME} host <>" in done.stderr and f"resume {name}" in done.stderr
+    assert "\x1b" not in done.stderr
+    assert listed["state"] == "stopped"
+    cost = f"${listed['cost_usd']:,.2f}"
+    assert cost in done.stderr and cost in hutch("ls").stdout
+
+    lines = hutch.json("resume", name[:6], "again", env=env)
+    assert lines[0] == {"type": "sandbox", "id": name} and lines[-1]["status"] == "done"
+    assert "from stdin" in model.requests[-1].text
+    log = hutch("logs", name).stdout
+    assert log.index("> from stdin") < log.index("● bash") < log.index("> again") < log.index("Second reply.")
+    assert "no unfinished turn" in hutch("resume", name).stderr
+
+    assert hutch("rm", "nope", name, code=1).stdout == f"{name}\n"
+    assert not hutch.sandboxes()
+
+
+def test_a_failed_turn_exits_1_and_rm_leaves_no_container(hutch, model, spec):
+    name = f"rm-{os.urandom(4).hex()}"
+    hutch.write_spec({**spec, "name": name})
+    model.play(Failure(401, "that key is wrong"))
+    assert "that key is wrong" in hutch("run", "agent.json", "--rm", "hi", code=1).stderr
+    assert not containers(name) and not hutch.sandboxes()
+
+
+def test_ctrl_c_aborts_the_turn_and_stops_the_sandbox(hutch, model):
+    model.play(Reply("Look: \x1b]0;title\x07", tools=[WAIT_FOR_GO]))
+    terminal = hutch.terminal("run", "agent.json", "go", "--key", "k")
+    terminal.expect("● bash until")
+    terminal.type("\x03")
+    assert terminal.wait() == 130
+    assert b"\x1b]0;" not in terminal.raw and "Traceback" not in terminal.text
+    assert hutch.sandboxes()["k"]["state"] == "stopped"
+    assert hutch.json("logs", "k")[-1]["status"] == "aborted"
+
+
+def test_a_build_shows_live_output_and_ctrl_c_leaves_nothing(hutch, spec):
+    mark = os.urandom(4).hex()
+    hutch.write_spec({**spec, "setup": [{"name": "[red]Wait", "run": f"echo out-{mark}; sleep 900"}]})
+    terminal = hutch.terminal("run", "agent.json", "go")
+    terminal.expect("cached")
+    terminal.expect(f"out-{mark}")
+    terminal.type("\x03")
+    assert terminal.wait() == 130
+    assert '✗ setup step 1 "[red]Wait"' in terminal.text
+    assert not docker("ps", "--all", "--quiet", f"--filter=label=hutch.ledger={home_id()}")
+    assert not hutch.sandboxes()
+
+
+def test_a_closed_pipe_is_quiet_and_leaves_nothing_running(hutch, model):
+    closed = threading.Event()
+    model.play(lambda _: closed.wait() and Reply("No one reads this.", tools=[WAIT_FOR_GO]))
+    process = hutch.start("run", "agent.json", "go", "--key", "k")
+    process.stdout.close()
+    closed.set()
+    assert process.wait() == 141
+    assert "Error" not in process.stderr.read()
+    assert hutch.sandboxes()["k"]["state"] == "stopped"
+
+
+def test_a_detached_turn_has_an_owner_that_ends_with_it(hutch, model):
+    model.play(WAIT_FOR_GO, "Finished.")
+    terminal = hutch.terminal("run", "agent.json", "go", "--detach", "--key", "k")
+    assert terminal.wait() == 0
+    listed = hutch.sandboxes()["k"]
+    assert listed["state"] == "working" and listed["id"] in terminal.text
+    assert listed["owner"] in hutch("resume", "k", code=1).stderr
+
+    following = hutch.start("logs", "-f", "k")
+    hutch("exec", "k", "touch /tmp/go")
+    assert "Finished.\n" in following.stdout
+    hutch.until(lambda: not hutch.sandboxes()["k"]["owner"])
+    assert hutch.sandboxes()["k"]["state"] == "stopped"
+
+
+def test_a_detached_run_that_cannot_start_fails_in_the_foreground(hutch, spec):
+    hutch.write_spec({**spec, "setup": [{"name": "Fail", "run": "echo because; exit 17"}]})
+    assert "exited 17\n  because" in hutch("run", "-d", "agent.json", "go", code=1).stderr
+
+
+def test_sigterm_parks_the_turn_and_resume_all_finishes_it_in_the_background(hutch, model):
+    model.play(WAIT_FOR_GO, "Finished.")
+    process = hutch.start("run", "agent.json", "go", "--key", "k")
+    assert any("● bash" in line for line in process.stderr)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait() == 143
+    listed = hutch.sandboxes()["k"]
+    assert listed["state"] == "parked"
+    assert "unfinished turn" in hutch("checkpoint", "k", code=1).stderr
+
+    assert hutch("resume", "--all", "--detach").stdout == f"{listed['id']}\n"
+    hutch("exec", "k", "touch /tmp/go")
+    hutch.until_state("k", "stopped")
+    assert "│ went\nFinished." in hutch("logs", "k").stdout
+
+
+def test_a_takeover_shows_the_whole_turn_and_abort_ends_it_from_elsewhere(hutch, model):
+    model.play(WAIT_FOR_GO)
+    first = hutch.start("run", "agent.json", "go", "--key", "k")
+    assert any("● bash" in line for line in first.stderr)
+    second = hutch.start("resume", "k", "--takeover")
+    assert any("● bash until" in line for line in second.stderr)
+    assert first.wait() == 1 and "taken over" in first.stderr.read()
+    assert "Aborted" in hutch("abort", "k").stderr
+    assert second.wait() == 130
+
+
+def test_chat_goes_on_after_ctrl_c_and_takes_lines_from_a_pipe(hutch, model):
+    model.play(WAIT_FOR_GO, "Still here.", "One.", "Two.")
+    terminal = hutch.terminal("chat", "agent.json", "--key", "k")
+    terminal.expect("Ctrl-D leaves")
+    for keys, answer in (("wait\r", "● bash until"), ("\x03", "aborted"), ("hello\r", "✓ done")):
+        if keys != "\x03":
+            terminal.expect(">")
+        terminal.type(keys)
+        terminal.expect(answer)
+    terminal.expect(">")
+    terminal.type("\x04")
+    assert terminal.wait() == 0 and "Still here." in terminal.text
+
+    assert hutch("chat", "k", input="a\n\n!echo $((6 * 7))\nb\n").stdout == "One.\n\n42\n\nTwo.\n"
+    assert "hello" in model.requests[-1].text
