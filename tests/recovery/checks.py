@@ -1,5 +1,7 @@
 """What must hold of a log after any fault, and commands that cause faults."""
 
+from hutch import Agent
+from hutch.agent.visit import visit
 from hutch.testing import Shell
 
 # The parent of an `exec` is the bridge, and the bridge's other child is the CLI.
@@ -27,3 +29,17 @@ async def whole_log(agent, after=0):
     )
     assert sorted(started) == sorted(ended) == sorted(set(started))
     return events
+
+
+async def open_gate(sandbox_id, name):
+    """Let a `gated` call end, as a second terminal would."""
+    async with visit(sandbox_id) as guest:
+        await guest.sandbox.write_file(f"/tmp/{name}.go", "")
+
+
+async def state_of(sandbox_id):
+    return next((info.state for info in await Agent.list(closed=True) if info.id == sandbox_id), None)
+
+
+def said_by_user(request):
+    return [message.text for message in request.messages if message.role == "user"]
