@@ -1,4 +1,4 @@
-"""The host's side of the network policy: it makes each connection that a sandbox asks for, or says why not."""
+"""The host's side of the network policy: it makes each connection for a sandbox, or says why not."""
 
 from __future__ import annotations
 

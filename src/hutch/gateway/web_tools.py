@@ -81,7 +81,9 @@ def _in_text(key: str, text: str) -> Iterator[str]:
         yield f"the model {_quoted(text)}"
     elif key == "type" and _WEB_TYPE.search(text):
         yield f"content of the type {_quoted(text)}"
-    elif not text.startswith("data:") if key.endswith(("url", "uri")) else key in _MEDIA and _URL.match(text):
+    elif (key.endswith(("url", "uri")) and not text.startswith("data:")) or (
+        key in _MEDIA and _URL.match(text)
+    ):
         yield "an image or a file that is given by its URL"
 
 
