@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import socket
 import subprocess
 
 import pytest
@@ -145,9 +146,9 @@ async def test_a_response_that_is_cut_short_is_an_error(shared, run, site):
 
 
 async def test_failures_are_explained(run):
-    async with serving(shout) as closed:
-        pass
-    assert "Connection refused" in await run(f"{CURL} http://allowed.test:{closed}/")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "Connection refused" in await run(f"{CURL} http://allowed.test:{deaf.getsockname()[1]}/")
     assert "unknown-here.test does not resolve" in await run(f"{CURL} http://unknown-here.test/")
     assert "this is a proxy" in await run(f"{CURL} $http_proxy/")
 

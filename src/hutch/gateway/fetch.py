@@ -43,7 +43,7 @@ def head_for(request: PlainRequest, host: Host, proxy: HostProxy | None) -> h11.
     headers = [("Host", place), *headers, ("Connection", "close"), *(proxy.headers if proxy else [])]
     headers += [("Transfer-Encoding", "chunked")] * chunked
     try:
-        encoded = [(name, value.encode("latin-1")) for name, value in headers]
+        encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers]
         target = f"http://{place}{request.path}" if proxy else request.path
         return h11.Request(method=request.method, target=target, headers=encoded)
     except (h11.ProtocolError, UnicodeError):
