@@ -3,27 +3,36 @@
 import asyncio
 
 from bench.harness import bare
+from bench.harness.peers import Rivet, installed
 from bench.harness.rows import Row, at_most
-from bench.harness.stopwatch import Stopwatch, race
+from bench.harness.stopwatch import race, timed, timed_blocking
 from hutch import Agent, sync
 
 
 async def run(rig):
     spec, image = rig.spec(), await rig.snapshot()
 
-    async def load(count=1):
-        with Stopwatch() as watch:
-            agents = await asyncio.gather(*(Agent.load(spec) for _ in range(count)))
-        await asyncio.gather(*(agent.close() for agent in agents))
-        return watch.seconds
+    async def start_rivet():
+        async with Rivet.running(rig) as rivet:
+            return rivet.took + await timed_blocking(rivet.start_pi)()
 
-    def load_blocking():
-        with Stopwatch() as watch:
-            agent = sync.Agent.load(spec)
-        agent.close()
-        return watch.seconds
-
-    contenders = {"async": load, "sync": lambda: asyncio.to_thread(load_blocking)}
-    took = await race({**contenders, "bare": bare.start_pi(rig, image)}, rig.rounds(5), warm_up=False)
+    contenders = {
+        "async": timed(lambda: Agent.load(spec), Agent.close),
+        "sync": timed_blocking(lambda: sync.Agent.load(spec), sync.Agent.close),
+        "bare": bare.start_pi(rig, image),
+    }
+    if await installed(Rivet):
+        contenders["rivet"] = start_rivet
+    took = await race(contenders, rig.rounds(7), warm_up=False)
     yield Row("`Agent.load`", took["async"], bare.NAME, took["bare"], at_most(1.15))
     yield Row("`Agent.load`, sync", took["sync"], bare.NAME, took["bare"], at_most(1.15))
+    if "rivet" in took:
+        yield Row("`Agent.load`", took["async"], Rivet.name, took["rivet"], at_most(1 / 3))
+
+    count = rig.size(10, 2)
+    together = timed(
+        lambda: asyncio.gather(*(Agent.load(spec) for _ in range(count))),
+        lambda agents: asyncio.gather(*map(Agent.close, agents)),
+    )
+    took = await race({"async": together, "bare": bare.start_pi(rig, image, count)}, 1, warm_up=False)
+    yield Row(f"`Agent.load`, {count} at once", took["async"], bare.NAME, took["bare"])

@@ -4,6 +4,7 @@ import asyncio
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 Contender = Callable[[], Awaitable[float]]
 
@@ -30,19 +31,33 @@ class Stopwatch:
         self.seconds = time.perf_counter() - self._started
 
 
-def timed(work: Callable[[], Awaitable[object]]) -> Contender:
+def timed(
+    work: Callable[[], Awaitable[Any]], then: Callable[[Any], Awaitable[object]] | None = None
+) -> Contender:
+    """`then` is given what the work returned, and is not timed."""
+
     async def contender() -> float:
         with Stopwatch() as watch:
-            await work()
+            result = await work()
+        if then:
+            await then(result)
         return watch.seconds
 
     return contender
 
 
-def timed_blocking(work: Callable[[], object]) -> Contender:
+def timed_blocking(work: Callable[[], Any], then: Callable[[Any], object] | None = None) -> Contender:
     def in_thread() -> float:
         with Stopwatch() as watch:
-            work()
+            result = work()
+        if then:
+            then(result)
         return watch.seconds
 
     return lambda: asyncio.to_thread(in_thread)
+
+
+def require(holds: object, claim: str) -> None:
+    """A figure counts only if the work was really done."""
+    if not holds:
+        raise RuntimeError(f"it is not so that {claim}")

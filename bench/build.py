@@ -1,0 +1,43 @@
+"""Building a snapshot."""
+
+import os
+
+from bench.harness import bare
+from bench.harness.peers import PI, docker_build
+from bench.harness.programs import docker, hutch
+from bench.harness.rows import Row, at_most
+from bench.harness.stopwatch import Stopwatch, race, timed
+from hutch import Agent
+from hutch.settings import load_settings
+
+INSTALL_PI = f"npm install --global --no-audit --no-fund {PI.package}@{PI.version} && rm -r ~/.npm"
+STEPS = [f"echo {number} >/etc/step-{number}" for number in range(5)]
+
+
+async def run(rig):
+    # A base with an id of its own has nothing cached, and every layer on it inherits the label.
+    base = await docker(
+        "build", "--quiet", "-", input=f"FROM {load_settings().base_image}\nLABEL {rig.label}"
+    )
+
+    def keys(steps):
+        return {"image": base, "setup": [{"name": "Step", "run": step} for step in steps]}
+
+    with Stopwatch() as theirs:
+        plain = await docker_build([INSTALL_PI, *STEPS], base)
+    with Stopwatch() as ours:
+        await hutch("build", rig.spec_file(**keys(STEPS)))
+    image = await rig.snapshot(**keys(STEPS))
+    yield Row("cold build: Pi and five steps", ours.seconds, "`docker build`", theirs.seconds, at_most(1.1))
+    floor, *sizes = map(int, (await docker("inspect", "--format={{.Size}}", base, image, plain)).split())
+    added = [(size - floor) / 1e6 for size in sizes]
+    yield Row("its size, above the base image", added[0], "`docker build`", added[1], at_most(1), "MB")
+
+    def load_edited():
+        return Agent.load(rig.spec(**keys([*STEPS[:-1], f"echo {os.urandom(4).hex()} >/etc/edited"])))
+
+    contenders = {"edited": timed(load_edited, Agent.close), "bare": bare.start_pi(rig, image)}
+    took = await race(contenders, rig.rounds(3), warm_up=False)
+    yield Row(
+        "load after editing the last step, an `echo`", took["edited"], bare.NAME, took["bare"], at_most(3)
+    )

@@ -1,0 +1,30 @@
+"""The `hutch` command: the whole process, from its start to its exit."""
+
+import sys
+
+from bench.harness import bare
+from bench.harness.programs import hutch, output_of
+from bench.harness.rows import Row, at_most
+from bench.harness.stopwatch import race, timed
+
+
+async def run(rig):
+    spec, image = rig.spec_file(), await rig.snapshot()
+    commands = {
+        "`hutch run`, one short turn": (["run", spec, "say"], 2),
+        "`hutch --help`": (["--help"], 0.5),
+        "`hutch validate`": (["validate", spec], 0.5),
+        "`hutch ls`": (["ls"], 0.5),
+    }
+    contenders = {work: timed(lambda words=words: hutch(*words)) for work, (words, _) in commands.items()}
+    contenders |= {
+        "bare": bare.start_pi(rig, image),
+        "import": timed(lambda: output_of(sys.executable, "-c", "import hutch")),
+        "python": timed(lambda: output_of(sys.executable, "-c", "pass")),
+        "longer": timed(lambda: hutch("run", spec, "shell 9")),
+    }
+    took = await race(contenders, rig.rounds(5), warm_up=False)
+    for work, (_, bound) in commands.items():
+        yield Row(work, took[work], bare.NAME, took["bare"], at_most(bound))
+    yield Row("`hutch run`, ten model calls", took["longer"], bare.NAME, took["bare"])
+    yield Row("`python -c 'import hutch'`", took["import"], "`python -c pass`", took["python"])
