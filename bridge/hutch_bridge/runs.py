@@ -106,6 +106,10 @@ class Runs:
             if fault.code == "cli_killed" and request["id"] not in self._aborted:
                 self._last_death = fault.message
                 return {"status": "killed", "message": fault.message}
+            if fault.code == "disk_full" and self._cli:
+                # It remembers what it failed to save, and would build on that. The next one reads the file.
+                self._cli.kill()
+                self._cli = None
             outcome = {"status": "failed", "code": fault.code, "message": fault.message}
         except asyncio.CancelledError:
             if request["id"] not in self._aborted:
@@ -161,6 +165,6 @@ class Runs:
 def _explain(error: Fault | OSError) -> Fault:
     """A CLI on a full disk fails in many ways, and few of them say so."""
     disk = os.statvfs(layout.STATE)
-    if getattr(error, "errno", None) == errno.ENOSPC or disk.f_bavail * disk.f_frsize < LOW_DISK:
+    if os.strerror(errno.ENOSPC).lower() in str(error).lower() or disk.f_bavail * disk.f_frsize < LOW_DISK:
         return Fault("disk_full", f"the sandbox's disk is full; free some space and try again ({error})")
     return error if isinstance(error, Fault) else Fault("cli", str(error))

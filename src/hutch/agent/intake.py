@@ -16,6 +16,7 @@ from hutch_bridge.link import Fault, Link, LinkLost
 MAX_BATCH = BATCH + 4 * MAX_EVENT
 MAX_OPEN_TOOLS = 1000
 CUT_OFF = "The call was interrupted before its result was recorded. It was not run again."
+TOO_DEEP = "[cut: nested too deeply to store]"
 logger = logging.getLogger("hutch")
 
 
@@ -70,12 +71,7 @@ class Intake:
                 continue
             stored = (boot, n)
             try:
-                event = SANDBOX_EVENT.validate_python(fields)
-                if event.type in ("tool_start", "custom"):
-                    # Free-form fields can nest deeper than can be read back, which would spoil the log.
-                    SANDBOX_EVENT.validate_json(event.model_dump_json())
-                else:
-                    event.model_dump_json()
+                event = _storable(fields)
             except ValueError as error:
                 logger.warning("dropped a malformed event from the sandbox: %.200r", error)
                 continue
@@ -93,3 +89,15 @@ class Intake:
             self._open_tools[event.tool_call_id] = event.tool_name
         elif event.type == "tool_end":
             self._open_tools.pop(event.tool_call_id, None)
+
+
+def _storable(fields: Any) -> Event:
+    """The event, if it can be written and read back: one that could not would spoil the log for good."""
+    event = SANDBOX_EVENT.validate_python(fields)
+    if event.type in ("tool_start", "custom"):
+        try:
+            SANDBOX_EVENT.validate_json(event.model_dump_json())
+        except ValueError:
+            setattr(event, "args" if event.type == "tool_start" else "data", {"cut": TOO_DEEP})
+    event.model_dump_json()
+    return event
