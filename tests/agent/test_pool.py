@@ -1,0 +1,141 @@
+import asyncio
+import json
+import sys
+
+import pytest
+
+from hutch import Agent, BuildError, Pool, SpecError, UsageError, sync
+from rig import container_of, docker, until
+
+HOST = """
+import asyncio, json, sys
+from hutch import Pool
+
+async def main():
+    async with Pool(json.loads(sys.argv[1]), size=2) as pool:
+        agent = await pool.acquire()
+        while pool.ready < 2:
+            await asyncio.sleep(0.05)
+        print(agent.sandbox_id, flush=True)
+        await asyncio.to_thread(sys.stdin.read)
+
+asyncio.run(main())
+"""
+
+
+async def sandboxes():
+    return {info.id for info in await Agent.list(closed=True) if info.state != "untracked"}
+
+
+async def test_each_agent_is_fresh_and_outlives_the_pool_while_the_spares_do_not(spec, model):
+    model.play("Hello.")
+    async with Pool(spec, size=1, env={"GREETING": "hi"}) as pool:
+        assert pool.ready == 1
+        async with pool.acquire() as used:
+            await used.sandbox.write_file("mark", "")
+        agent = await pool.acquire()
+        await until(lambda: pool.ready == 1)
+        [spare] = await sandboxes() - {used.sandbox_id, agent.sandbox_id}
+
+    assert await sandboxes() == {used.sandbox_id, agent.sandbox_id}
+    assert not container_of(spare)
+    async with agent:
+        assert (await agent.sandbox.exec("ls; echo $GREETING")).stdout == "hi\n"
+        assert (await agent.prompt("hi")).text == "Hello."
+
+
+async def test_more_callers_than_spares_each_get_their_own_even_if_one_gives_up(spec):
+    async with Pool(spec, size=1) as pool:
+        first = await pool.acquire()
+        quitter, *others = [asyncio.create_task(pool.acquire()) for _ in range(3)]
+        await asyncio.sleep(0)
+        quitter.cancel()
+        agents = [first, *await asyncio.gather(*others)]
+
+    assert len(await sandboxes()) == 3
+    assert await sandboxes() == {agent.sandbox_id for agent in agents}
+    await asyncio.gather(*(agent.close() for agent in agents))
+
+
+async def test_a_spare_that_dies_is_replaced(spec):
+    async with Pool(spec, size=1) as pool:
+        [dead] = await sandboxes()
+        docker("kill", container_of(dead))
+
+        async def replaced():
+            return dead not in await sandboxes() and pool.ready == 1
+
+        await until(replaced)
+        assert not container_of(dead)
+        async with pool.acquire() as agent:
+            assert await agent.get_messages() == []
+
+
+async def test_a_failed_refill_reaches_the_waiter_and_the_pool_recovers(spec, monkeypatch):
+    async with Pool(spec, size=1) as pool:
+        with monkeypatch.context() as patch:
+            patch.delenv("TEST_MODEL_KEY")
+            async with pool.acquire():
+                with pytest.raises(SpecError, match="TEST_MODEL_KEY"):
+                    await pool.acquire()
+        await until(lambda: pool.ready == 1)
+
+
+async def test_closing_fails_the_waiters_and_undoes_a_refill(spec):
+    async with Pool(spec, size=1) as pool:
+        agent = await pool.acquire()
+        waiter = asyncio.create_task(pool.acquire())
+        await asyncio.sleep(0)
+
+    with pytest.raises(UsageError, match="closed"):
+        await waiter
+    with pytest.raises(UsageError, match="not open"):
+        await pool.acquire()
+    assert await sandboxes() == {agent.sandbox_id}
+    await agent.close()
+
+
+async def test_a_killed_hosts_spares_are_reclaimed_but_never_a_sandbox_that_someone_had(spec):
+    pipe = asyncio.subprocess.PIPE
+    host = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", HOST, json.dumps(spec), stdin=pipe, stdout=pipe
+    )
+    try:
+        acquired = (await host.stdout.readline()).decode().strip()
+        abandoned, resumed = await sandboxes() - {acquired}
+        async with Pool(spec):
+            assert {abandoned, resumed} < await sandboxes()
+    finally:
+        host.kill()
+        await host.communicate()
+    await (await Agent.resume(resumed)).detach()
+
+    async with Pool(spec):
+        pass
+
+    assert await sandboxes() == {acquired, resumed}
+    assert not container_of(abandoned)
+    assert container_of(acquired)
+
+
+async def test_a_pool_that_cannot_fill_says_why_and_leaves_nothing(spec):
+    with pytest.raises(BuildError, match="exited 17"):
+        async with Pool({**spec, "setup": [{"name": "Fail", "run": "exit 17"}]}, size=3):
+            pass
+    assert await sandboxes() == set()
+
+
+@pytest.mark.parametrize("size", [0, -1, 1001, 1.5, True])
+def test_a_bad_size_is_refused(spec, size):
+    with pytest.raises(UsageError, match="size"):
+        Pool(spec, size=size)
+
+
+def test_an_option_that_load_lacks_is_refused(spec):
+    with pytest.raises(TypeError, match="key"):
+        Pool(spec, key="shared")
+
+
+def test_the_blocking_twin_hands_out_blocking_agents(spec):
+    with sync.Pool(spec) as pool, pool.acquire() as agent:
+        assert agent.sandbox.exec("echo hi").stdout == "hi\n"
