@@ -94,9 +94,14 @@ class AuthenticationError(ModelError):
     """The provider refused the key."""
 
 
+class OutputError(TurnError):
+    """The agent's answer did not fit the shape that was asked for, even when it was sent back."""
+
+
 _BY_CODE: dict[str, type[HutchError]] = {
     "auth": AuthenticationError,
     "model": ModelError,
+    "output": OutputError,
     "cli": CliError,
     "cli_killed": CliError,
     "interrupted": TurnError,

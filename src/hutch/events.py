@@ -36,6 +36,10 @@ class TurnEnd(BaseEvent):
     type: Literal["turn_end"] = "turn_end"
     status: Status | Literal["failed"]
     error: Failure | None = None
+    limit: str | None = Field(
+        default=None, description="With the status `budget`, the limit that was reached."
+    )
+    output: Any = Field(default=None, description="The checked JSON, if the prompt asked for some.")
 
 
 class Text(BaseEvent):
@@ -145,6 +149,54 @@ class NetworkDenied(BaseEvent):
     hint: str | None = Field(default=None, description="The line to add to the spec to allow it.")
 
 
+class ApprovalRequest(_ToolEvent):
+    """A tool call is parked until someone decides."""
+
+    type: Literal["approval_request"] = "approval_request"
+    approval_id: str
+    args: dict[str, Any]
+    rule: str
+    agent: str = Field(description="The name of the agent, or the sub-agent, that asks.")
+    sandbox_id: str
+
+
+class ApprovalDecision(BaseEvent):
+    type: Literal["approval_decision"] = "approval_decision"
+    approval_id: str
+    allow: bool
+    always: bool = False
+    reason: str | None = None
+    by: str
+
+
+class SentBack(BaseEvent):
+    """The reply did not pass a review, and the turn goes on with this message."""
+
+    type: Literal["sent_back"] = "sent_back"
+    by: Literal["after_turn", "output", "goal"]
+    message: str
+
+
+class GoalRound(BaseEvent):
+    """A goal's command was run."""
+
+    type: Literal["goal_round"] = "goal_round"
+    round: int
+    command: str
+    exit_code: int
+    output: str
+
+
+class SubagentEvent(BaseEvent):
+    """An event from a sub-agent's log, with its own `seq` and `turn`."""
+
+    type: Literal["subagent"] = "subagent"
+    agent: str = Field(description="The name of its tool.")
+    sandbox_id: str
+    tool_call_id: str
+    event: Annotated[Event, Field(discriminator="type")]
+
+
 class Custom(BaseEvent):
     type: Literal["custom"] = "custom"
     name: str
@@ -155,7 +207,19 @@ class Custom(BaseEvent):
 SandboxEvent = (
     Text | Thinking | ReplyEnd | ToolStart | ToolUpdate | ToolEnd | Retry | Interrupted | Compaction | Custom
 )
-Event = SandboxEvent | TurnStart | TurnEnd | UsageEvent | CheckpointEvent | NetworkDenied
+Event = (
+    SandboxEvent
+    | TurnStart
+    | TurnEnd
+    | UsageEvent
+    | CheckpointEvent
+    | NetworkDenied
+    | ApprovalRequest
+    | ApprovalDecision
+    | SentBack
+    | GoalRound
+    | SubagentEvent
+)
 
 _LAZY = ConfigDict(defer_build=True)
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")], config=_LAZY)

@@ -1,7 +1,7 @@
 """The same classes, blocking. They run on one background event loop, so they work inside another, as in
 Jupyter, and agents keep going between calls. Ctrl-C cancels a call and waits for it to clear up.
 
-Callbacks are called on the background loop's thread, and must not call back into this module.
+A plain function that is a tool or a hook runs in a thread, and can use `Agent(context.agent)` from here.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import threading
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from hutch import goal as _goal
 from hutch import sandbox as _sandbox
 from hutch import turn as _turn
 from hutch.agent import front as _front
@@ -22,7 +23,7 @@ from hutch.errors import UsageError
 from hutch.events import Event, Usage
 from hutch.spec import AgentSpec
 
-__all__ = ["Agent", "Process", "Sandbox", "Turn", "text_only"]
+__all__ = ["Agent", "Process", "Pursuit", "Sandbox", "Turn", "text_only"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,10 +45,10 @@ def _loop() -> asyncio.AbstractEventLoop:
         return _loop_of(os.getpid())
 
 
-def _run(start: Callable[[], Awaitable[R] | R], *, wait: bool = True) -> Any:
+def _run(start: Callable[[], object], *, wait: bool = True) -> Any:
     """Call something on the background loop and, if `wait`, await what it returns."""
     if threading.current_thread().name == "hutch-loop":
-        raise UsageError("hutch.sync cannot be used from an async callback; make it a plain function")
+        raise UsageError("hutch.sync cannot be used from an async callback or from on_progress")
     loop = _loop()
     outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
     tasks: list[asyncio.Task[None]] = []
@@ -159,6 +160,15 @@ class Turn(_Blocking[_turn.Turn]):
     result = _method(_turn.Turn.result)
 
 
+class Pursuit(_Blocking[_goal.Pursuit]):
+    """Iterate it for its events, or call `result()`, or both."""
+
+    def __iter__(self) -> Iterator[Event]:
+        return _iterate(self._inner)
+
+    result = _method(_goal.Pursuit.result)
+
+
 class Process(_Scoped[_sandbox.Process]):
     """Iterate it for its output, or call `wait()`."""
 
@@ -234,11 +244,19 @@ class Agent(_Scoped[_front.Agent]):
     def last_turn(self) -> Turn | None:
         return Turn(self._inner.last_turn) if self._inner.last_turn else None
 
+    @property
+    def last_goal(self) -> Pursuit | None:
+        return Pursuit(self._inner.last_goal) if self._inner.last_goal else None
+
     prompt = _at_once(_front.Agent.prompt, Turn)
     bash = _at_once(_front.Agent.bash, Turn)
+    pursue = _at_once(_front.Agent.pursue, Pursuit)
     steer = _method(_front.Agent.steer)
     follow_up = _method(_front.Agent.follow_up)
     abort = _method(_front.Agent.abort)
+
+    pending_approvals = _method(_front.Agent.pending_approvals)
+    decide = _method(_front.Agent.decide)
 
     events = _stream(_front.Agent.events)
     get_logs = _method(_front.Agent.get_logs)
@@ -258,6 +276,9 @@ class Agent(_Scoped[_front.Agent]):
     set_thinking_level = _method(_front.Agent.set_thinking_level)
     cycle_thinking_level = _method(_front.Agent.cycle_thinking_level)
     set_env = _method(_front.Agent.set_env)
+    set_instructions = _method(_front.Agent.set_instructions)
+    set_budget = _method(_front.Agent.set_budget)
+    set_tools = _method(_front.Agent.set_tools)
 
     checkpoint = _method(_front.Agent.checkpoint)
     checkpoints = _method(_front.Agent.checkpoints)

@@ -18,7 +18,9 @@ class TurnResult:
     status: Status
     text: str  # all that the agent said, with a blank line between replies
     last_reply: str = field(default="", repr=False)
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = field(default_factory=Usage)  # its sub-agents' included
+    output: Any = None
+    limit: str | None = None  # the one that was reached, if the status is `budget`
 
 
 class Transcript:
@@ -39,6 +41,11 @@ class Transcript:
             self._pieces.clear()
         elif event.type == "usage":
             self.usage += event
+        elif event.type == "subagent":
+            while event.type == "subagent":
+                event = event.event
+            if event.type == "usage":
+                self.usage += event
 
 
 class Turn:
@@ -47,8 +54,9 @@ class Turn:
     Leaving a loop or cancelling a wait does not stop the turn; `abort` does. If the turn fails, both raise.
     """
 
-    def __init__(self, events: Callable[[], Events]) -> None:
+    def __init__(self, events: Callable[[], Events], convert: Callable[[Any], Any] | None = None) -> None:
         self._events = events
+        self._convert = convert
         self._result: TurnResult | None = None
 
     async def __aiter__(self) -> AsyncIterator[Event]:
@@ -58,7 +66,7 @@ class Turn:
                 transcript.take(event)
                 yield event
                 if isinstance(event, TurnEnd):
-                    self._result = _result(event, transcript)
+                    self._result = _result(event, transcript, self._convert)
                     return
         raise SandboxError("the log ended before the turn did")
 
@@ -73,12 +81,14 @@ class Turn:
         return self._result
 
 
-def _result(end: TurnEnd, transcript: Transcript) -> TurnResult:
+def _result(end: TurnEnd, transcript: Transcript, convert: Callable[[Any], Any] | None) -> TurnResult:
     if end.status == "failed":
         assert end.error
         raise from_code(end.error.code, end.error.message, end.error.status)
     replies = transcript.replies
-    return TurnResult(end.status, "\n\n".join(replies), replies[-1] if replies else "", transcript.usage)
+    output = convert(end.output) if convert and end.status == "done" else end.output
+    text, last = "\n\n".join(replies), replies[-1] if replies else ""
+    return TurnResult(end.status, text, last, transcript.usage, output, end.limit)
 
 
 class TextStream:

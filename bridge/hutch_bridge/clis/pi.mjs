@@ -1,9 +1,90 @@
 // The part of hutch that runs inside Pi.
 
+import { readFileSync } from "node:fs";
+import { Agent, request } from "node:http";
+
+const settings = JSON.parse(readFileSync(process.env.HUTCH_PI_SETTINGS, "utf8"));
+// An agent of its own has no proxy and no time-out: the host may be away for days.
+const agent = new Agent({ keepAlive: true });
+
 const CONTINUE = "hutch-continue";
 const CUT_OFF =
   "This tool call was interrupted before its result was recorded. It may have run in part or in full, " +
   "and it has not been run again. Check what it did before you repeat it.";
+
+/** Put a question to the host. Aborting the signal withdraws it. */
+function ask(path, question, signal) {
+  return new Promise((resolve, reject) => {
+    const sent = request(settings.url + path, { method: "POST", agent, signal }, async (response) => {
+      try {
+        const body = Buffer.concat(await response.toArray()).toString();
+        if (response.statusCode !== 200) throw new Error(`the host answered ${response.statusCode}: ${body}`);
+        resolve(JSON.parse(body));
+      } catch (error) {
+        reject(error);
+      }
+    });
+    sent.on("error", reject).end(JSON.stringify(question));
+  });
+}
+
+function textOf(content) {
+  return content.map((part) => part.text ?? "").join("");
+}
+
+function describeCall(event) {
+  return { tool_call_id: event.toolCallId, tool_name: event.toolName, args: event.input };
+}
+
+function offerHostTool(pi, { name, description, inputSchema }) {
+  pi.registerTool({
+    name,
+    label: name,
+    description,
+    parameters: inputSchema,
+    async execute(id, args, signal) {
+      const params = { name, arguments: args, _meta: { "hutch/callId": id } };
+      const { result } = await ask("/tools", { jsonrpc: "2.0", id, method: "tools/call", params }, signal);
+      if (result.isError) throw new Error(textOf(result.content));
+      return { content: result.content, details: {} };
+    },
+  });
+}
+
+const HOOKS = {
+  // Pi blocks the call if this throws.
+  before_tool: (pi) =>
+    pi.on("tool_call", async (event, { signal }) => {
+      const answer = await ask("/ask/before_tool", describeCall(event), signal);
+      if ("block" in answer) return { block: true, reason: answer.block };
+      if (answer.args) {
+        for (const key of Object.keys(event.input)) delete event.input[key];
+        Object.assign(event.input, answer.args);
+      }
+    }),
+
+  after_tool: (pi) =>
+    pi.on("tool_result", async (event, { signal }) => {
+      const question = { ...describeCall(event), result: textOf(event.content), is_error: event.isError };
+      const withheld = (error) => ({ result: `The result was withheld: ${error.message}` });
+      const answer = await ask("/ask/after_tool", question, signal).catch(withheld);
+      if ("result" in answer) return { content: [{ type: "text", text: answer.result }], details: {} };
+    }),
+
+  context: (pi) =>
+    pi.on("context", async ({ messages }, { signal }) => {
+      const { text } = await ask("/ask/context", {}, signal);
+      // Last, so that the provider's cache of all that comes before still holds.
+      const added = { role: "user", content: [{ type: "text", text }], timestamp: Date.now() };
+      if (text) return { messages: [...messages, added] };
+    }),
+
+  before_compact: (pi) =>
+    pi.on("session_before_compact", async ({ signal }) => {
+      const { cancel } = await ask("/ask/before_compact", {}, signal);
+      if (cancel) return { cancel };
+    }),
+};
 
 /** Give every tool call that lacks a result one that says what happened. */
 function closeDanglingCalls(messages) {
@@ -35,7 +116,16 @@ export default function hutch(pi) {
     },
   });
 
+  // A model that is not in Pi's catalogue borrows the traits of the nearest one that is.
+  pi.registerCommand("hutch-model", {
+    description: "Use a model by its exact id",
+    handler: (id, { model }) => pi.setModel({ ...model, id, name: id }),
+  });
+
   pi.on("context", async ({ messages }) => ({
     messages: closeDanglingCalls(messages.filter((message) => message.customType !== CONTINUE)),
   }));
+
+  for (const tool of settings.tools) offerHostTool(pi, tool);
+  for (const hook of settings.hooks) HOOKS[hook](pi);
 }

@@ -16,6 +16,7 @@ from hutch_bridge.link import Fault
 SCOPE = "@earendil-works"
 PACKAGE = f"{SCOPE}/pi-coding-agent"
 EXTENSION = os.path.join(os.path.dirname(__file__), "pi.mjs")
+EXTENSION_SETTINGS = f"{layout.CACHE}/pi.json"
 HOME = "~/.pi/agent"
 APIS = {
     "openai-chat": "openai-completions",
@@ -25,6 +26,8 @@ APIS = {
 }
 SETTLES_SINCE = (0, 80, 4)
 CLEARS_QUEUE_SINCE = (0, 84, 4)
+MCP_SINCE = (0, 99, 0)
+MCP_TIMEOUT = 20 * 24 * 3600  # a remote call is parked while the host is away; Node's timers reach 24 days
 
 
 class Pi(Adapter):
@@ -44,6 +47,8 @@ class Pi(Adapter):
                 *("get_messages", "get_fork_points", "new_session", "clone", "fork", "switch_session"),
                 *("set_model", "cycle_model", "get_available_models"),
                 *("set_thinking_level", "cycle_thinking_level"),
+                *("instructions", "skills", "mcp_servers", "tools", "approval"),
+                *("before_tool", "after_tool", "context", "before_compact"),
             }
         ),
     )
@@ -72,8 +77,48 @@ class Pi(Adapter):
             argv += ["--thinking", model["thinking"]]
         if session := self.around.state.get("session"):
             argv += ["--session", session]
-        self.launch(argv, {})
-        await self._save_session()
+        if config.get("instructions"):
+            # By file, or Pi would take instructions that happen to name one for a path.
+            self.write_file(f"{layout.CACHE}/instructions.md", config["instructions"])
+            argv += ["--append-system-prompt", f"{layout.CACHE}/instructions.md"]
+        for skill in config.get("skills", []):
+            argv += ["--skill", f"{layout.SKILLS}/{skill}"]
+        asks = {"url": layout.HOST_URL, "tools": config.get("tools", []), "hooks": config.get("hooks", [])}
+        self.write_file(EXTENSION_SETTINGS, json.dumps(asks))
+        self.launch(argv, {"HUTCH_PI_SETTINGS": EXTENSION_SETTINGS, **self._list_mcp_servers()})
+        await self._insist_on(model, await self._save_session())
+
+    async def _insist_on(self, model: Json, state: Json) -> None:
+        """Pi takes an id that it does not know for a pattern, and picks another model. Only a bare name,
+        such as `sonnet`, is meant as one."""
+        wanted = model.get("id") or ""
+        if wanted and not wanted.isalpha() and (state.get("model") or {}).get("id") != wanted:
+            await self._ask("prompt", message=f"/hutch-model {wanted}")
+
+    def _list_mcp_servers(self) -> dict[str, str]:
+        """Write Pi's list, and return the variables that it refers to: their values stay off the disk."""
+        # The extension offers the host's tools, under their own names.
+        wanted = {n: s for n, s in self.around.config.get("mcp_servers", {}).items() if n != "hutch"}
+        listed = self.around.state.get("mcp_servers", [])
+        if wanted and self._version < MCP_SINCE:
+            raise Fault("unsupported", "mcpServers needs Pi 0.99.0 or later")
+        servers: Json = {}
+        variables: dict[str, str] = {}
+        for name, server in wanted.items():
+            servers[name] = {**server, "exposure": "direct", "timeout": MCP_TIMEOUT}
+            if server.get("env"):
+                aliases = {key: f"HUTCH_MCP_{len(variables) + n}" for n, key in enumerate(server["env"])}
+                variables |= {alias: server["env"][key] for key, alias in aliases.items()}
+                servers[name]["env"] = {key: f"${{{alias}}}" for key, alias in aliases.items()}
+
+        def edit(settings: Json) -> None:
+            others = {n: s for n, s in settings.get("mcpServers", {}).items() if n not in listed}
+            settings["mcpServers"] = others | servers
+
+        if wanted or listed:
+            self.edit_json(f"{HOME}/mcp.json", edit)
+            self.around.state.save(mcp_servers=list(wanted))
+        return variables
 
     async def prompt(self, message: str, images: list[Json]) -> None:
         self.around.state.save(queued=[])
@@ -289,16 +334,17 @@ class Pi(Adapter):
         # Each session remembers a model of its own, but the host's choice stands.
         model = self.around.config["model"]
         with contextlib.suppress(Fault):
-            if model.get("id"):
-                await self.set_model(model["provider"], model["id"])
-            if model.get("thinking"):
-                await self.set_thinking_level(model["thinking"])
-        return {"session": await self._save_session(), "previous": previous, "text": result.get("text")}
+            await self.set_model(model["provider"], model.get("id") or "")
+        if model.get("thinking"):
+            await self.set_thinking_level(model["thinking"])
+        state = await self._save_session()
+        await self._insist_on(model, state)
+        return {"session": state["sessionFile"], "previous": previous, "text": result.get("text")}
 
-    async def _save_session(self) -> str:
-        session = str((await self._ask("get_state"))["sessionFile"])
-        self.around.state.save(session=session)
-        return session
+    async def _save_session(self) -> Json:
+        state: Json = await self._ask("get_state")
+        self.around.state.save(session=state["sessionFile"])
+        return state
 
     async def _ask(self, command: str, /, **arguments: Any) -> Any:
         key = str(next(self._ids))

@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from hutch.agent import config
+from hutch.agent.demands import check_limits
+from hutch.agent.revision import revise
 from hutch.agent.session import Session
 from hutch.agent.turns import Turns
 from hutch.errors import SandboxError, UsageError
 from hutch.spec.access import resolve, without_keys
 from hutch.spec.checking import add_env
-from hutch.spec.model import THINKING_LEVELS, none_means_off
+from hutch.spec.model import THINKING_LEVELS, AgentSpec, none_means_off
+from hutch.spec.supervision import BudgetSource, limits_of
 
 T = TypeVar("T")
 
@@ -109,11 +112,22 @@ class Conversation:
         await self._remember(auto_compaction=bool(enabled))
 
     async def set_env(self, values: Mapping[str, str]) -> None:
+        names = sorted({*self._session.facts.get("env_set", []), *values})
+        await self._respecify(add_env(self._session.spec, values), env_set=names)
+
+    async def set_instructions(self, instructions: str | None) -> None:
+        self._session.require("instructions")
+        await self._respecify(revise(self._session.spec, {"instructions": instructions}))
+
+    async def set_budget(self, budget: BudgetSource | None) -> None:
+        session, limits = self._session, limits_of(budget)
+        check_limits(session.spec, session.access, self.model, limits)
+        await self._respecify(revise(session.spec, {"budget": limits}))
+
+    async def _respecify(self, spec: AgentSpec, **facts: Any) -> None:
         session = self._session
-        spec = add_env(session.spec, values)
         session.spec, session.access = spec, resolve(spec, {**os.environ, **session.given})
-        names = sorted({*session.facts.get("env_set", []), *values})
-        await session.save(spec=without_keys(spec).to_dict(), env_set=names)
+        await session.save(spec=without_keys(spec).to_dict(), **facts)
         await session.configure()
 
     @property

@@ -5,54 +5,30 @@ from __future__ import annotations
 import builtins
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from hutch import inventory
 from hutch.agent import opening
-from hutch.agent.attachments import ImageSource, encode_image
+from hutch.agent.approvals import Approver
+from hutch.agent.attachments import ImageSource, encode_images
+from hutch.agent.awaitable import Opening
 from hutch.agent.checkpoints import Checkpoint, CheckpointName
 from hutch.agent.conversation import CompactResult, ForkPoint, ModelInfo, SessionChange
+from hutch.agent.kit import HookSource, Kit, ToolSource
 from hutch.agent.parts import Parts
+from hutch.agent.runs import new_run
 from hutch.agent.work import Applied
 from hutch.errors import UsageError
-from hutch.events import Event, Usage
+from hutch.events import ApprovalRequest, Event, Usage
+from hutch.goal import MAX_ROUNDS, Pursuit
 from hutch.images.build import OnProgress
+from hutch.output import OutputType, Shape
 from hutch.sandbox import Sandbox
 from hutch.spec import AgentSpec, SpecSource
+from hutch.spec.supervision import BudgetSource, limits_of
 from hutch.turn import Turn
-
-MAX_IMAGES_BYTES = 100 * 1024 * 1024
-
-
-class Opening(Coroutine[Any, Any, "Agent"]):
-    """An agent on its way. Await it, or use it in `async with`."""
-
-    def __init__(self, start: Callable[[], Awaitable[Parts]], *, temporary: bool) -> None:
-        async def agent() -> Agent:
-            return Agent(await start(), temporary=temporary)
-
-        self._coroutine = agent()
-
-    def __await__(self) -> Generator[Any, None, Agent]:
-        return self._coroutine.__await__()
-
-    def send(self, value: Any) -> Any:
-        return self._coroutine.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._coroutine.throw(*error)
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    async def __aenter__(self) -> Agent:
-        self._agent = await self
-        return self._agent
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._agent.__aexit__(kind, None, None)
 
 
 class Agent:
@@ -81,16 +57,24 @@ class Agent:
         rebuild: bool = False,
         workspace: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
+        tools: Iterable[ToolSource] = (),
+        hooks: HookSource = None,
+        approve: Approver | None = None,
         on_progress: OnProgress | None = None,
-    ) -> Opening:
+    ) -> Opening[Agent]:
         """Start a new sandbox, building what is not cached. It is ready once the CLI has answered.
 
         `env` supplies the spec's `${VAR}`s before the host's environment does; names that the spec does not
         read are added to its `env`. If this fails or is cancelled, nothing is left but finished layers.
         """
-        return Opening(
+        return _opening(
             lambda: opening.load(
-                spec, rebuild=rebuild, workspace=workspace, env=env, on_progress=on_progress
+                spec,
+                rebuild=rebuild,
+                workspace=workspace,
+                env=env,
+                on_progress=on_progress,
+                kit=Kit.of(tools, hooks, approve),
             ),
             temporary=True,
         )
@@ -103,15 +87,24 @@ class Agent:
         takeover: bool = False,
         continue_turn: bool = True,
         env: Mapping[str, str] | None = None,
-    ) -> Opening:
+        tools: Iterable[ToolSource] = (),
+        hooks: HookSource = None,
+        approve: Approver | None = None,
+    ) -> Opening[Agent]:
         """Own a sandbox again, by its id, a prefix of that, or its key.
 
         Unfinished turns go on, or are aborted if `continue_turn` is false. `spec` replaces the stored one,
-        except for the keys that made the sandbox. Raises OwnershipError if it has a live owner.
+        except for the keys that made the sandbox. Tools, hooks and `approve` are code, and so
+        must be passed again. Raises OwnershipError if the sandbox has a live owner.
         """
-        return Opening(
+        return _opening(
             lambda: opening.resume(
-                sandbox_id, spec=spec, takeover=takeover, continue_turn=continue_turn, env=env
+                sandbox_id,
+                spec=spec,
+                takeover=takeover,
+                continue_turn=continue_turn,
+                env=env,
+                kit=Kit.of(tools, hooks, approve),
             ),
             temporary=False,
         )
@@ -126,11 +119,20 @@ class Agent:
         rebuild: bool = False,
         workspace: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
+        tools: Iterable[ToolSource] = (),
+        hooks: HookSource = None,
+        approve: Approver | None = None,
         on_progress: OnProgress | None = None,
-    ) -> Opening:
+    ) -> Opening[Agent]:
         """Resume the sandbox that has this key, or load one under it. However many race, one is made."""
-        options = {"rebuild": rebuild, "workspace": workspace, "env": env, "on_progress": on_progress}
-        return Opening(
+        options: dict[str, Any] = {
+            "rebuild": rebuild,
+            "workspace": workspace,
+            "env": env,
+            "on_progress": on_progress,
+        }
+        options["kit"] = Kit.of(tools, hooks, approve)
+        return _opening(
             lambda: opening.open_by_key(spec, key, takeover=takeover, continue_turn=continue_turn, **options),
             temporary=False,
         )
@@ -205,6 +207,11 @@ class Agent:
         """The turn that was asked for last, running or finished, even if another process asked."""
         return self._turns.last
 
+    @property
+    def last_goal(self) -> Pursuit | None:
+        """The last turn, if it pursues a goal."""
+        return Pursuit(self._turns.last) if self._turns.last and self._turns.last_is_goal else None
+
     # Turns
 
     def prompt(
@@ -212,30 +219,41 @@ class Agent:
         message: str,
         *,
         images: Iterable[ImageSource] = (),
+        output: OutputType | None = None,
+        budget: BudgetSource | None = None,
         streaming_behavior: Literal["steer", "follow_up"] | None = None,
         idempotency_key: str | None = None,
     ) -> Turn:
         """Start a turn, or queue it if the agent is busy.
 
+        `output` is a pydantic model or a JSON Schema for the result's `output`. `budget` is this turn's.
         With `streaming_behavior`, the message joins the running turn, and that turn is returned. A second
         prompt with the same `idempotency_key` returns the first one's turn.
         """
-        attached = [encode_image(image) for image in images]
         if streaming_behavior not in (None, "steer", "follow_up"):
             raise UsageError('streaming_behavior is "steer" or "follow_up"')
-        if attached and streaming_behavior:
-            raise UsageError("images cannot join a running turn; leave out streaming_behavior")
-        if sum(len(image["data"]) for image in attached) > MAX_IMAGES_BYTES:
-            raise UsageError("a prompt's images can come to at most 75 MiB")
-        for needed in filter(None, [streaming_behavior, "images" if attached else None]):
-            self._session.require(needed)
-        run = {"message": message, "images": attached}
-        return self._turns.submit(message, run, key=idempotency_key, joining=streaming_behavior)
+        return self._parts.prompt(
+            message,
+            images=encode_images(images),
+            shape=None if output is None else Shape(output),
+            budget=limits_of(budget) or None,
+            key=idempotency_key,
+            joining=streaming_behavior,
+        )
 
     def bash(self, command: str) -> Turn:
         """Run a command as a turn, with no model call. Its output is the text, and joins the conversation."""
         self._session.require("bash")
-        return self._turns.submit(command, {"command": command})
+        return self._turns.submit({"message": command, "run": new_run(command=command)})
+
+    def pursue(
+        self, goal: str, *, until: str, max_rounds: int = MAX_ROUNDS, budget: BudgetSource | None = None
+    ) -> Pursuit:
+        """Work in rounds, as one turn, until a command passes in the sandbox. Its output is fed back.
+
+        Unless `budget` names a `costUsd`, it stops at 5 US dollars, if the model's price is known.
+        """
+        return Pursuit(self._parts.pursue(goal, until, max_rounds, budget))
 
     async def steer(self, message: str) -> None:
         """Deliver a message after the tools that are running now. On an idle agent, it starts a turn."""
@@ -248,8 +266,26 @@ class Agent:
         await self._turns.accepted()
 
     async def abort(self) -> None:
-        """End the running turn and any that are queued, killing their commands."""
-        await self._turns.abort()
+        """End the running turn and any that are queued, killing their commands and sub-agents."""
+        await self._parts.abort()
+
+    # Approvals
+
+    async def pending_approvals(self) -> builtins.list[ApprovalRequest]:
+        """The tool calls that wait for a decision, its sub-agents' included."""
+        return await self._parts.desk.pending()
+
+    async def decide(
+        self,
+        approval_id: str,
+        allow: bool,
+        *,
+        always: bool = False,
+        reason: str | None = None,
+        by: str | None = None,
+    ) -> None:
+        """Answer a request. With `always`, the answer stands for the rule that asked, in this sandbox."""
+        await self._parts.desk.decide(approval_id, allow, always, reason, by)
 
     # The log
 
@@ -318,6 +354,18 @@ class Agent:
         """Set variables, as they are written, for `exec` at once and for the CLI from its next turn."""
         await self._conversation.set_env(values)
 
+    async def set_instructions(self, instructions: str | None) -> None:
+        """Replace the spec's `instructions`, from the next turn."""
+        await self._conversation.set_instructions(instructions)
+
+    async def set_budget(self, budget: BudgetSource | None) -> None:
+        """Replace the spec's `budget`, at once. What has been spent still counts."""
+        await self._conversation.set_budget(budget)
+
+    async def set_tools(self, tools: Iterable[ToolSource]) -> None:
+        """Replace the host tools. The model sees the new list from its next turn. These are not stored."""
+        await self._parts.set_tools(tools)
+
     # Files and conversation together
 
     async def checkpoint(self, label: str | None = None) -> Checkpoint:
@@ -328,16 +376,16 @@ class Agent:
         return await self._parts.checkpoints.all()
 
     def branch(
-        self, checkpoint: CheckpointName | None = None, *, key: str | None = None, **overrides: Any
-    ) -> Opening:
+        self, /, checkpoint: CheckpointName | None = None, *, key: str | None = None, **overrides: Any
+    ) -> Opening[Agent]:
         """A new, independent agent, from a checkpoint or from now. `overrides` are spec keys."""
 
         async def start() -> Parts:
             saved = self._parts.checkpoints
             point = await (saved.save(None) if checkpoint is None else saved.find(checkpoint))
-            return await opening.branch(self._parts, point, key, overrides)
+            return await opening.branch(self._parts, point, key, overrides, kit=self._parts.kit)
 
-        return Opening(start, temporary=key is None)
+        return _opening(start, temporary=key is None)
 
     async def rewind(self, checkpoint: CheckpointName, message: str | None = None) -> Checkpoint:
         """Abort any turn and go back to a checkpoint. Returns a new one, of what was left behind.
@@ -355,3 +403,10 @@ class Agent:
     async def apply(self, path: str | os.PathLike[str] | None = None, check: bool = False) -> Applied:
         """Bring the changes into the host's folder: all of them, or none. `check` only tries."""
         return await self._parts.work.apply(path, check)
+
+
+def _opening(start: Callable[[], Awaitable[Parts]], *, temporary: bool) -> Opening[Agent]:
+    async def agent() -> Agent:
+        return Agent(await start(), temporary=temporary)
+
+    return Opening(agent())

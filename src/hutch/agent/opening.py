@@ -6,17 +6,21 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hutch.agent import config
 from hutch.agent.checkpoints import Checkpoint, container_name
 from hutch.agent.containers import clear_away, refresh_bridge, require_open
+from hutch.agent.delegation import SubagentTool, tools_for, variables_read
+from hutch.agent.demands import check_kit, check_limits, check_spec
+from hutch.agent.kit import NO_KIT, Kit
 from hutch.agent.parts import Parts
 from hutch.agent.revision import revise, revised_facts
 from hutch.agent.session import Session
 from hutch.drivers import open_driver
-from hutch.errors import HutchError, SandboxError, SpecError, UsageError
+from hutch.errors import HutchError, NotFoundError, SandboxError, SpecError, UsageError
 from hutch.events import EVENT, SANDBOX_EVENT, CheckpointEvent, Usage
 from hutch.gateway.meter import cost_of
 from hutch.images import bundles
@@ -29,6 +33,7 @@ from hutch.spec.access import resolve, without_keys
 from hutch.spec.checking import Checked, check, with_env
 from hutch.spec.model import AgentSpec
 from hutch.spec.reading import SpecSource, as_spec, validate_spec
+from hutch.spec.supervision import limits_of
 from hutch.spec.values import locate
 from hutch.threads import finish, in_thread
 
@@ -45,23 +50,32 @@ async def load(
     workspace: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     on_progress: OnProgress | None = None,
+    kit: Kit = NO_KIT,
+    leader: Parts | None = None,
 ) -> Parts:
     changes = {"workspace": locate(os.fspath(workspace), Path())} if workspace else {}
-    checked = await in_thread(lambda: check(source, env, changes))
+    checked = await in_thread(lambda: _check(source, dict(env or {}), changes, kit))
     limits = _limits(checked.spec)
     snapshot = await build(open_driver(), checked, rebuild=rebuild, on_progress=on_progress)
     facts = {"image": snapshot.image, "user": snapshot.user, "from_snapshot": snapshot.cached, **limits}
     return await _create(
-        checked, key, facts, bundles.bridge_version(), lambda new: new.work.copy_in(on_progress)
+        checked, key, facts, bundles.bridge_version(), lambda new: new.work.copy_in(on_progress), kit, leader
     )
 
 
 async def branch(
-    parent: Parts, checkpoint: Checkpoint, key: str | None, overrides: Mapping[str, Any]
+    parent: Parts,
+    checkpoint: Checkpoint,
+    key: str | None,
+    overrides: Mapping[str, Any],
+    *,
+    kit: Kit,
+    leader: Parts | None = None,
 ) -> Parts:
     origin = parent.session
     spec = revise(origin.spec, overrides)
     checked = Checked(spec, [], resolve(spec, {**os.environ, **origin.given}), origin.given)
+    check_spec(spec, checked.access, kit)
     facts = revised_facts(origin.facts, origin.spec, spec, set(overrides))
     facts |= {
         "image": checkpoint.image,
@@ -79,7 +93,7 @@ async def branch(
         )
         await new.session.log.append(event)
 
-    return await _create(checked, key, facts, checkpoint.bridge, announce)
+    return await _create(checked, key, facts, checkpoint.bridge, announce, kit, leader)
 
 
 async def resume(
@@ -89,27 +103,32 @@ async def resume(
     takeover: bool = False,
     continue_turn: bool = True,
     env: Mapping[str, str] | None = None,
+    kit: Kit = NO_KIT,
+    leader: Parts | None = None,
 ) -> Parts:
     ledger, driver, given = open_ledger(), open_driver(), dict(env or {})
     found = await ledger.find(name)
     if not found.owner or found.status == "closed":
         require_open(found)
-    _spec_to_resume(found, spec, given)  # a mistake in it should not cost the present owner its claim
+    if continue_turn and not leader:
+        await _refuse_subagent(found)
+    _spec_to_resume(found, spec, given, kit)  # a mistake in it should not cost the present owner its claim
     claiming = asyncio.ensure_future(ledger.claim(found.id, takeover=takeover))
     try:
         row = await finish(claiming)
         require_open(row)
-        checked, facts = _spec_to_resume(row, spec, given)
+        checked, facts = _spec_to_resume(row, spec, given, kit)
     except BaseException:
         if not claiming.exception():
             await ledger.release(Claim(found.id, claiming.result().epoch))
         raise
     session = Session(ledger, driver, row, checked.spec, checked.access, given)
-    parts = Parts(session)
     try:
+        parts = Parts(session, kit, leader)
         abort = await parts.turns.restore(abort=not continue_turn)
         if await refresh_bridge(driver, facts["container"], facts["bridge"]) or facts != row.facts:
             await session.save(change=None, **{**facts, "bridge": bundles.bridge_version()})
+        await parts.subagents.restore(abort=not continue_turn)
         await _start(parts, lambda: session.attach(abort=abort))
         parts.turns.start()
         if not continue_turn:
@@ -130,17 +149,23 @@ async def open_by_key(
             with contextlib.suppress(KeyTaken):
                 return await load(source, key=key, **options)
         elif row.status == "open":
-            env = options.get("env")
-            return await resume(row.id, spec=source, takeover=takeover, continue_turn=continue_turn, env=env)
+            shared = {name: options[name] for name in ("env", "kit") if name in options}
+            return await resume(row.id, spec=source, takeover=takeover, continue_turn=continue_turn, **shared)
         elif row.owner:
             await asyncio.sleep(0.1)  # another process is making it
         else:
             with contextlib.suppress(HutchError):  # its maker died, and others may be clearing it away too
-                await _discard(await ledger.claim(row.id))
+                await discard(await ledger.claim(row.id))
 
 
 async def _create(
-    checked: Checked, key: str | None, facts: Json, bridge: str, furnish: Callable[[Parts], Awaitable[None]]
+    checked: Checked,
+    key: str | None,
+    facts: Json,
+    bridge: str,
+    furnish: Callable[[Parts], Awaitable[None]],
+    kit: Kit,
+    leader: Parts | None,
 ) -> Parts:
     """Make a sandbox. Its row comes before its container and goes after it, so neither is ever orphaned."""
     ledger, driver, spec = open_ledger(), open_driver(), checked.spec
@@ -151,6 +176,7 @@ async def _create(
     facts = {
         **facts,
         "spec": stored,
+        "leader": leader and leader.session.id,
         "container": container_name(sandbox),
         "bridge": bundles.bridge_version(),
     }
@@ -161,7 +187,7 @@ async def _create(
         if not row:
             raise KeyTaken(f"another sandbox has the key {key!r}")
         session = Session(ledger, driver, row, spec, checked.access, checked.given)
-        parts = Parts(session)
+        parts = Parts(session, kit, leader)
 
         async def connect() -> None:
             await driver.create(config.blueprint(sandbox, await ledger.id(), spec, facts))
@@ -176,7 +202,7 @@ async def _create(
             await session.release(SandboxError("the sandbox could not be started"))
         if not creating.exception() and (made := creating.result()):
             with contextlib.suppress(HutchError):
-                await finish(_discard(made))
+                await finish(discard(made))
         raise
     row.status = "open"
     return parts
@@ -199,13 +225,13 @@ async def _start(parts: Parts, connect: Callable[[], Awaitable[object]]) -> None
     await answered
 
 
-async def _discard(row: SandboxRow) -> None:
+async def discard(row: SandboxRow) -> None:
     await clear_away(open_driver(), open_ledger(), row)
     await open_ledger().delete(Claim(row.id, row.epoch))
 
 
 def _spec_to_resume(
-    row: SandboxRow, source: SpecSource | None, given: dict[str, str]
+    row: SandboxRow, source: SpecSource | None, given: dict[str, str], kit: Kit
 ) -> tuple[Checked, Json]:
     stored = validate_spec(row.facts["spec"])
     spec = stored
@@ -213,17 +239,41 @@ def _spec_to_resume(
         wanted = as_spec(source)
         kept = {name: stored.env[name] for name in row.facts.get("env_set", []) if name in stored.env}
         spec = revise(stored, wanted.model_copy(update={"env": {**wanted.env, **kept}}))
-    spec = with_env(spec, given)
+    spec = with_env(spec, _own_variables(spec, kit, given))
     try:
         access = resolve(spec, {**os.environ, **given})
     except SpecError as error:
         raise SpecError(error.problems, f"the spec of sandbox {row.id}") from None
+    check_kit(spec, kit)
+    check_limits(spec, access, (access.provider, spec.model), limits_of(spec.budget))
     facts = revised_facts(row.facts, stored, spec, set())
     if facts.get("model", {}).get("provider", access.provider) not in access.routes:
         raise UsageError(
             f"sandbox {row.id} was switched to {facts['model']['provider']}, whose key is not set"
         )
     return Checked(spec, [], access, given), {**facts, "spec": without_keys(spec).to_dict()}
+
+
+async def _refuse_subagent(row: SandboxRow) -> None:
+    """On its own, a sub-agent would be outside its leader's budget, and its answer would reach no one."""
+    with contextlib.suppress(NotFoundError):
+        if row.facts.get("leader") and (await open_ledger().find(row.facts["leader"])).status != "closed":
+            raise UsageError(f"sandbox {row.id} is a sub-agent's; resume its leader, {row.facts['leader']}")
+
+
+def _check(source: SpecSource, given: dict[str, str], changes: Json, kit: Kit) -> Checked:
+    checked = check(source, given, changes)
+    if (own := _own_variables(checked.spec, kit, given)) != given:
+        checked = replace(check(source, own, changes), given=given)
+    check_spec(checked.spec, checked.access, kit)
+    return checked
+
+
+def _own_variables(spec: AgentSpec, kit: Kit, given: dict[str, str]) -> dict[str, str]:
+    """Leaves out those that only a sub-agent's spec reads, or its key would join the leader's `env`."""
+    theirs = variables_read([tool.spec for tool in tools_for(spec, kit) if isinstance(tool, SubagentTool)])
+    theirs -= variables_read(spec.to_dict())
+    return {name: value for name, value in given.items() if name not in theirs}
 
 
 def _limits(spec: AgentSpec) -> Json:

@@ -4,42 +4,141 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
+from hutch.agent import additions
+from hutch.agent.approvals import Desk
 from hutch.agent.checkpoints import Checkpoints
+from hutch.agent.conduct import Conductor
 from hutch.agent.containers import clear_away
 from hutch.agent.conversation import Conversation
-from hutch.agent.runs import Runner
+from hutch.agent.delegation import tools_for
+from hutch.agent.demands import check_kit, check_limits, is_priced
+from hutch.agent.kit import Kit, ToolSource
+from hutch.agent.questions import Questions
+from hutch.agent.runs import new_run
 from hutch.agent.session import Session
 from hutch.agent.spending import Spending
-from hutch.agent.turns import Turns
+from hutch.agent.subagents import Subagents
+from hutch.agent.toolbox import Toolbox
+from hutch.agent.turns import Turns, check_message
 from hutch.agent.work import Work
-from hutch.errors import HutchError, OwnershipError, SandboxError
+from hutch.errors import HutchError, OwnershipError, SandboxError, UsageError
 from hutch.gateway import network
-from hutch.gateway.exchange import Switchboard
+from hutch.gateway.exchange import Service, Switchboard
+from hutch.gateway.mcp import McpGateway
 from hutch.gateway.models import ModelGateway
 from hutch.gateway.upstream import Upstream
+from hutch.goal import DEFAULT_COST_USD
 from hutch.ledger import Change
+from hutch.ledger.rows import Json
+from hutch.output import Shape
+from hutch.spec.supervision import BudgetSource, Limits, limits_of
 from hutch.threads import finish
+from hutch.turn import Turn
+
+if TYPE_CHECKING:
+    from hutch.agent.front import Agent
 
 logger = logging.getLogger("hutch")
 
 
 class Parts:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, kit: Kit, leader: Parts | None) -> None:
         self.session = session
-        self.spending = Spending(session)
+        self.kit = kit
+        self.leader = leader  # if this is a sub-agent
+        self.stopping = False
+        self.spending: Spending = Spending(session, leader.spending if leader else None)
+        self.desk: Desk = leader.desk if leader else Desk(session, kit.approve)
         self.upstream = Upstream()
         self.gateway = ModelGateway(lambda: (session.spec, session.access), self.spending, self.upstream)
-        self.turns = Turns(session, Runner(session, self.gateway))
+        conductor = Conductor(self)
+        self.turns = Turns(session, conductor, self.spending)
         self.conversation = Conversation(session, self.turns)
         self.checkpoints = Checkpoints(session, self.turns)
         self.work = Work(session)
+        self.questions = Questions(self)
+        self.subagents: Subagents = Subagents(self)
+        self.toolbox = Toolbox(self)
+        self.toolbox.stock(tools_for(session.spec, kit))
 
-        session.handlers["http"] = Switchboard({"model": self.gateway})
+        self.spending.turn_plan = lambda: self.turns.current.row.plan if self.turns.current else {}
+        self.spending.on_limit = conductor.reach_limit
+        remote = McpGateway(lambda: session.access, self.upstream)
+        services: dict[str, Service] = {"model": self.gateway, "mcp": remote}
+        session.handlers["http"] = Switchboard(services | {"ask": self.questions, "tools": self.toolbox})
         session.handlers |= network.handlers(lambda: session.spec, session.log.append)
+        session.extras = self._cli_extras
         session.on_release.append(self.upstream.close)
         if session.spec.checkpoints == "turn":
             self.turns.before_end.append(self._checkpoint_turn)
+
+    @cached_property
+    def agent(self) -> Agent:
+        """What hooks and tools are handed."""
+        from hutch.agent.front import Agent
+
+        return Agent(self, temporary=False)
+
+    def prompt(
+        self,
+        message: str,
+        *,
+        images: Sequence[Json] = (),
+        shape: Shape | None = None,
+        budget: Limits | None = None,
+        goal: Json | None = None,
+        key: str | None = None,
+        joining: str | None = None,
+    ) -> Turn:
+        session = self.session
+        check_message(message)
+        if joining and (images or shape or budget):
+            raise UsageError("only a message can join a running turn; leave out streaming_behavior")
+        for needed in filter(None, [joining, "images" if images else None]):
+            session.require(needed)
+        check_limits(session.spec, session.access, self.conversation.model, budget or {})
+        asked = f"{message}\n\n{shape.request}" if shape else message
+        if goal:
+            asked += (
+                f"\n\nThe goal is met when `{goal['until']}` passes. It will be run each time that you stop."
+            )
+        plan: Json = {"budget": budget, "output": shape and shape.schema, "goal": goal}
+        plan = {name: value for name, value in plan.items() if value is not None}
+        plan |= {"message": message, "run": new_run(message=asked, images=images)}
+        return self.turns.submit(plan, key=key, joining=joining, shape=shape)
+
+    def pursue(self, goal: str, until: str, max_rounds: int, budget: BudgetSource | None) -> Turn:
+        session = self.session
+        check_message(until)
+        if max_rounds < 1:
+            raise UsageError("max_rounds must be at least 1")
+        priced = is_priced(session.spec, session.access, self.conversation.model)
+        # The usual cost limit stands beside other limits, unless it is set to None.
+        named = isinstance(budget, Mapping) and bool({"costUsd", "cost_usd"} & budget.keys())
+        limits = ({"costUsd": DEFAULT_COST_USD} if priced and not named else {}) | limits_of(budget)
+        return self.prompt(goal, budget=limits, goal={"until": until, "max_rounds": max_rounds})
+
+    async def abort(self) -> None:
+        await self.turns.abort()
+        await self.subagents.abort()
+
+    async def set_tools(self, tools: Iterable[ToolSource]) -> None:
+        kit = replace(self.kit, tools=Kit.of(tools).tools)
+        check_kit(self.session.spec, kit)
+        self.toolbox.stock(tools_for(self.session.spec, kit))
+        self.kit = kit
+        await self.session.configure()
+
+    def _cli_extras(self) -> Json:
+        added = additions.config(self.session.spec, self.session.access)
+        tools, server = self.toolbox.config()
+        servers = added["mcp_servers"] | server
+        return {**added, "mcp_servers": servers, "tools": tools, "hooks": self.questions.wanted}
 
     async def detach(self) -> None:
         session = self.session
@@ -67,7 +166,7 @@ class Parts:
         warnings.warn(f"sandbox {name} was stopped and kept: {advice}", stacklevel=4)
 
     async def _let_go(self, reason: HutchError, *, stop: bool = False) -> None:
-        session = self.session
+        session, self.stopping = self.session, stop
 
         async def let_go() -> None:
             try:
@@ -88,6 +187,7 @@ class Parts:
 
         try:
             await self.turns.abort()
+            await self.subagents.abort(detached=True)
             await self.work.keep()
         except OwnershipError:
             return  # it is another's now, and not this process's to delete

@@ -6,14 +6,16 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from hutch.agent.runs import Runner, new_run
 from hutch.agent.session import Session
+from hutch.agent.spending import Spending
 from hutch.errors import HutchError, UsageError
-from hutch.events import TurnEnd, TurnStart
+from hutch.events import Event, TurnEnd, TurnStart
 from hutch.ledger import Change, TurnRow
 from hutch.ledger.rows import Json
+from hutch.output import Shape
 from hutch.turn import Events, Turn
 
 MAX_QUEUED = 1000
@@ -26,13 +28,22 @@ class Job:
 
     row: TurnRow
     aborted: bool = False
+    shape: Shape | None = None
+    closing: list[Event] = field(default_factory=list)  # stored along with its end
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+class Conductor(Protocol):
+    async def conduct(self, job: Job) -> TurnEnd: ...
+
+    async def interrupt(self) -> None: ...
+
+
 class Turns:
-    def __init__(self, session: Session, runner: Runner) -> None:
+    def __init__(self, session: Session, conductor: Conductor, spending: Spending) -> None:
         self._session = session
-        self._runner = runner
+        self._conductor = conductor
+        self._spending = spending
         self._queue: deque[Job] = deque()
         self._number = 0
         self._accepting = asyncio.Lock()
@@ -40,6 +51,7 @@ class Turns:
         self._worker: asyncio.Task[None] | None = None
         self.before_end: list[Callable[[], Awaitable[object]]] = []
         self.last: Turn | None = None
+        self.last_is_goal = False
 
     @property
     def busy(self) -> bool:
@@ -57,20 +69,25 @@ class Turns:
         self._queue.extend(Job(row, aborted=abort) for row in rows if row.state != "ended")
         if not rows:
             return None
-        self.last = Turn(lambda: self._events(rows[-1]))
+        self.last, self.last_is_goal = Turn(lambda: self._events(rows[-1])), "goal" in rows[-1].plan
         if rows[0].state != "running":
             return None
         session.log.turn = rows[0].number
         await session.intake.recall(rows[0].after)
         return str(rows[0].plan["run"]["id"]) if abort else None
 
-    def submit(self, message: str, run: Json, *, key: str | None = None, joining: str | None = None) -> Turn:
-        """Queue a turn. With `joining`, the message goes into the running turn instead, if there is one."""
+    def submit(
+        self, plan: Json, *, key: str | None = None, joining: str | None = None, shape: Shape | None = None
+    ) -> Turn:
+        """Queue a turn. With `joining`, the message goes into the running turn instead, if there is one.
+
+        A plan has the `message` and the first `run`, and may have a `budget`, an `output` and a `goal`.
+        """
         self._session.require_live()
-        check_message(message)
+        check_message(plan["message"])
         if len(self._queue) + len(self._arrivals) >= MAX_QUEUED:
             raise UsageError(f"at most {MAX_QUEUED} turns can be queued")
-        arrival = self._session.spawn(self._accept({"message": message, "run": new_run(**run)}, key, joining))
+        arrival = self._session.spawn(self._accept(plan, key, joining, shape))
         self._arrivals.add(arrival)
         arrival.add_done_callback(self._arrivals.discard)
 
@@ -82,7 +99,7 @@ class Turns:
                 async for event in stream:
                     yield event
 
-        self.last = Turn(events)
+        self.last, self.last_is_goal = Turn(events, shape.convert if shape else None), "goal" in plan
         return self.last
 
     async def accepted(self) -> None:
@@ -108,7 +125,7 @@ class Turns:
         if jobs and self._worker:
             ended = asyncio.create_task(jobs[-1].ended.wait())
             try:
-                await self._runner.abort()
+                await self._conductor.interrupt()
                 await asyncio.wait([ended, self._worker], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 ended.cancel()
@@ -117,7 +134,7 @@ class Turns:
         if self._queue and (not self._worker or self._worker.done()):
             self._worker = self._session.spawn(self._work())
 
-    async def _accept(self, plan: Json, key: str | None, joining: str | None) -> TurnRow:
+    async def _accept(self, plan: Json, key: str | None, joining: str | None, shape: Shape | None) -> TurnRow:
         session = self._session
         async with self._accepting:
             if key is not None and (known := await self._known(key)):
@@ -132,7 +149,7 @@ class Turns:
             row = TurnRow(self._number + 1, "queued", session.log.last_seq, key, plan)
             await session.log.append(change=Change(turns=[row]))
             self._number += 1
-            self._queue.append(Job(row))
+            self._queue.append(Job(row, shape=shape))
             self.start()
             return row
 
@@ -145,7 +162,7 @@ class Turns:
     async def _join(self, behavior: str, message: str) -> Job | None:
         job = self.current
         # The CLI takes a message only while it works, and it may be just about to start.
-        while job and not job.aborted and not job.ended.is_set() and "command" not in job.row.plan["run"]:
+        while job and not job.aborted and "message" in job.row.plan["run"]:
             if await self._session.ask_cli(behavior, message=message):
                 return job
             await asyncio.sleep(0.01)
@@ -177,22 +194,23 @@ class Turns:
         if fresh and job.aborted:
             end = TurnEnd(status="aborted")
         else:
-            end = await self._runner.run(row.plan["run"], lambda: job.aborted)
+            end = await self._conductor.conduct(job)
             if end.status == "aborted" and not job.aborted:  # from another process, and meant for them all
                 for queued in self._queue:
                     queued.aborted = True
             for step in self.before_end:
                 await step()
-        row.state, row.plan = "ended", {"message": row.plan["message"], "run": {}}
-        end.turn, closing = row.number, session.intake.close_tools()
+        row.state, row.plan = "ended", {**row.plan, "run": {}}
+        closing = [*session.intake.close_tools(), *job.closing, end]
         for event in closing:
             event.turn = row.number
         session.log.turn = None
-        await session.log.append(*closing, end, change=Change(turns=[row]))
+        await session.log.append(*closing, change=replace(self._spending.change(), turns=[row]))
 
     async def _begin(self, job: Job) -> None:
         session, row = self._session, job.row
         row.state, row.after = "running", session.log.last_seq
+        row.plan["spent_before"] = self._spending.spent
         session.log.turn = row.number
         start, change = TurnStart(message=row.plan["message"]), Change(turns=[row])
         run, note = row.plan["run"], session.facts.get("note")

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from hutch.errors import HutchError
 from hutch_bridge.link import Channel, Fault
 from hutch_bridge.requests import MAX_BODY
 
@@ -40,6 +41,7 @@ class Exchange:
         self.path = path  # what follows the service's name
         self.query = query
         self.body = body
+        self.link = channel.link
         self._channel = channel
 
     def json(self) -> dict[str, Any]:
@@ -88,10 +90,12 @@ class Switchboard:
                 if name not in self._services:
                     raise Refusal(404, "nothing is served at this path")
                 await self._services[name](exchange)
+            except HutchError as error:
+                raise Fault("closed", str(error)) from None
             except Refusal as refusal:
-                error = {"type": "hutch_error", "code": refusal.status, "message": f"hutch: {refusal}"}
+                told = {"type": "hutch_error", "code": refusal.status, "message": f"hutch: {refusal}"}
                 retry = [("x-should-retry", str(refusal.status >= 500).lower())]
-                await exchange.reply({"type": "error", "error": error}, refusal.status, retry)
+                await exchange.reply({"type": "error", "error": told}, refusal.status, retry)
         finally:
             self._held -= request.size
 

@@ -11,9 +11,16 @@ from hutch.spec.model import Api, Prices
 
 MAX_LINE = 32 * 1024 * 1024
 BYTES_PER_TOKEN = 4
+LONGEST_REPLY = 128_000
 
 # Inside a JSON string the quotes would be escaped, so a model's own words never match.
 _HAS_USAGE = re.compile(rb'"usage(?:Metadata)?"\s*:\s*\{')
+_OUTPUT_CAPS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "generationConfig.maxOutputTokens",
+)
 _CATALOGUE_NAMES = {"xai": "x-ai", "moonshotai-cn": "moonshotai", "minimax-cn": "minimax"}
 
 
@@ -68,6 +75,14 @@ class Meter:
             if isinstance(counts, dict):
                 self._counts |= {name: value for name, value in counts.items() if value}
                 self._final = message.get("type") != "message_start"
+
+
+def worst_case(body: dict[str, Any], size: int, provider: str, model: str, prices: Prices | None) -> Usage:
+    """No token is shorter than a byte, and a request usually says how long its reply may be."""
+    caps = [_count(body, *path.split(".")) for path in _OUTPUT_CAPS]
+    worst = Usage(input_tokens=size, output_tokens=min(max(caps), 10**7) or LONGEST_REPLY)
+    worst.cost_usd = cost_of(worst, provider, model, prices)
+    return worst
 
 
 def cost_of(usage: Usage, provider: str, model: str, prices: Prices | None) -> float | None:

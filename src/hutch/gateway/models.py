@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
-from hutch.events import UsageEvent
+from hutch.events import Usage, UsageEvent
 from hutch.gateway import web_tools
 from hutch.gateway.exchange import Exchange, Refusal
-from hutch.gateway.meter import Meter
+from hutch.gateway.meter import Meter, worst_case
 from hutch.gateway.paths import Endpoint, endpoint_for
 from hutch.gateway.upstream import Unreachable, Upstream, relay
 from hutch.spec.access import SHORTEST_SECRET, Access, Route
@@ -19,17 +20,24 @@ from hutch.threads import finish
 KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
 
 
+@dataclass(frozen=True)
+class Call:
+    provider: str
+    model: str
+    worst: Usage  # the most that it could come to
+
+
 class Account(Protocol):
     """Whoever pays for the calls."""
 
     @property
     def has_been_answered(self) -> bool: ...
 
-    async def admit(self, provider: str, model: str) -> None:
+    async def admit(self, call: Call) -> None:
         """Record a call before it is sent, or raise Refusal."""
 
-    async def settle(self, usage: UsageEvent | None) -> None:
-        """Follows every `admit`. There is no usage if the provider refused the call."""
+    async def settle(self, call: Call, usage: UsageEvent | None) -> None:
+        """Follows every `admit`, however that ended. There is no usage if the call was refused."""
 
 
 class ModelGateway:
@@ -51,24 +59,28 @@ class ModelGateway:
         body = exchange.json()
         web_tools.check(spec, endpoint.api, body)
         model = str(endpoint.model or body.get("model"))[:200]
+        prices = spec.prices if provider == access.provider else None
+        call = Call(provider, model, worst_case(body, len(exchange.body), provider, model, prices))
         del body
-        if not endpoint.billed:
-            await self._forward(exchange, route, endpoint, Meter(endpoint.api, 0))
-            return
-        await self._account.admit(provider, model)
         meter, task = Meter(endpoint.api, len(exchange.body)), asyncio.current_task()
+        if not endpoint.billed:
+            await self._forward(exchange, route, endpoint, meter)
+            return
         assert task
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
-        charged = True  # a call that is abandoned before its reply may still be billed
+        charged = False
         try:
+            await self._account.admit(call)
+            charged = True  # a call that is abandoned before its reply may still be billed
             charged = await self._forward(exchange, route, endpoint, meter)
         except Refusal:
             charged = False
             raise
         finally:
-            prices = spec.prices if provider == access.provider else None
-            await finish(self._account.settle(meter.finish(provider, model, prices) if charged else None))
+            await finish(
+                self._account.settle(call, meter.finish(provider, model, prices) if charged else None)
+            )
 
     async def drain(self) -> None:
         """Give the calls that are ending a moment to be metered: a CLI stops reading before the last byte."""

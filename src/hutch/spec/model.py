@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_v
 
 from hutch.spec import quantities
 from hutch.spec.network import Network
+from hutch.spec.supervision import Approval, Budget
 from hutch.spec.values import (
     HostPath,
     Line,
@@ -138,6 +139,10 @@ class AgentSpec(Section):
     instructions: Line | None = Field(default=None, description="Added to the CLI's system prompt.")
     skills: list[HostPath] = Field(default=[], max_length=1000, description="Folders that hold a SKILL.md.")
     mcp_servers: dict[ToolName, McpServer] = Field(default={}, max_length=100)
+
+    approval: Approval = Field(default_factory=Approval)
+    budget: Budget | None = Field(default=None, description="For the sandbox's whole life.")
+    agents: dict[ToolName, HostPath] = Field(default={}, max_length=100, description="Sub-agents' specs.")
 
     checkpoints: Literal["turn"] | None = None
     idle_timeout: float = Field(default=1800, ge=1, description="Seconds until an ownerless sandbox stops.")

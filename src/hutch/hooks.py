@@ -1,0 +1,88 @@
+"""Host code that is called at points in an agent's work."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from hutch.threads import in_thread
+
+if TYPE_CHECKING:
+    from hutch.agent.front import Agent
+    from hutch.events import Event
+    from hutch.tools import Tool
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+Callback = Callable[[A], R | Awaitable[R]]
+
+HOOK_NAMES = ("before_tool", "after_tool", "context", "before_compact", "after_turn")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every hook is given. A tool gets one too, if a parameter has this type."""
+
+    agent: Agent
+    # Puts a `custom` event in the log: emit(name, data). It can be called from any thread.
+    emit: Callable[[str, Any], None] = field(repr=False)
+    # Set when the call is aborted. An async function is cancelled; a plain one must look here.
+    aborted: threading.Event = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ToolCall(Context):
+    id: str
+    name: str
+    args: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolResult(ToolCall):
+    result: str
+    is_error: bool
+
+
+@dataclass(frozen=True)
+class Reply(Context):
+    text: str
+    events: Sequence[Event]  # the turn's so far, without the deltas
+
+
+@dataclass(frozen=True)
+class Block:
+    """Returned by `before_tool` to stop the call. The model is told the reason."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Each may be async, or a plain function, which runs in a thread. Returning None changes nothing.
+
+    before_tool     returns Block, or new arguments. If it raises, the call is blocked.
+    after_tool      returns the text that the model gets instead. If it raises, the result is withheld.
+    context         returns text that is added to the next model call, and not stored.
+    before_compact  returns False to prevent the compaction.
+    after_turn      returns a message that sends the reply back to the agent, at most once a turn.
+    tools           come with the hooks, for a part that needs both.
+    """
+
+    before_tool: Callback[ToolCall, Block | dict[str, Any] | None] | None = None
+    after_tool: Callback[ToolResult, str | None] | None = None
+    context: Callback[Context, str | None] | None = None
+    before_compact: Callback[Context, bool | None] | None = None
+    after_turn: Callback[Reply, str | None] | None = None
+    tools: Sequence[Tool] = ()
+
+
+async def invoke(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Call a user's function without letting it block the event loop."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments, **options)
+    result = await in_thread(lambda: function(*arguments, **options))
+    return await result if inspect.isawaitable(result) else result

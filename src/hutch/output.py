@@ -1,0 +1,67 @@
+"""Typed output: asking for JSON of a given shape, and checking the answer."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from hutch.errors import UsageError
+from hutch.tools import describe_errors
+
+OutputType = type[BaseModel] | Mapping[str, Any]
+
+
+class Shape:
+    """The schema is stored with the turn. A model's own validators live only in the process that asked."""
+
+    def __init__(self, output: OutputType) -> None:
+        import jsonschema
+        from referencing import Registry
+
+        self._model = output if isinstance(output, type) and issubclass(output, BaseModel) else None
+        if not self._model and not isinstance(output, Mapping):
+            raise UsageError("output must be a pydantic model or a JSON Schema")
+        self.schema: dict[str, Any] = self._model.model_json_schema() if self._model else dict(output)  # type: ignore[arg-type]
+        kind = jsonschema.validators.validator_for(self.schema)
+        try:
+            kind.check_schema(self.schema)
+        except jsonschema.SchemaError as error:
+            raise UsageError(f"output is not a JSON Schema: {error.message}") from None
+        if re.search(r'"\$ref": "[^#]', json.dumps(self.schema)):
+            raise UsageError("the output's schema cannot refer to another document")
+        self._validator = kind(self.schema, registry=Registry())
+
+    @property
+    def request(self) -> str:
+        return f"When you are done, reply with JSON alone, matching this schema:\n{json.dumps(self.schema)}"
+
+    def parse(self, reply: str) -> Any:
+        """The reply's JSON. Raises ValueError with what the model should be told."""
+        value = _json_in(reply)
+        if faults := [f"{e.json_path}: {e.message[:300]}" for e in self._validator.iter_errors(value)]:
+            raise ValueError("; ".join(faults[:20]))
+        try:
+            self.convert(value)
+        except ValidationError as error:
+            raise ValueError(describe_errors(error)) from None
+        return value
+
+    def convert(self, value: Any) -> Any:
+        return self._model.model_validate_json(json.dumps(value)) if self._model else value
+
+
+def _json_in(reply: str) -> Any:
+    """Models like to put a fence round their JSON, or a sentence before it."""
+    fenced = reversed(reply.split("```")[1::2])
+    start = re.search(r"[{\[]", reply)
+    unfenced = [reply[start.start() : max(reply.rfind("}"), reply.rfind("]")) + 1]] if start else []
+    for text in (reply, *(block.removeprefix("json") for block in fenced), *unfenced):
+        try:
+            return json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
+        except (ValueError, RecursionError):
+            continue
+    raise ValueError("it is not JSON")

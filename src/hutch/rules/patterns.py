@@ -1,0 +1,83 @@
+"""Patterns such as `bash(git push*)`, and the verdict of a set of them on a tool call."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import json
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from hutch.rules import shell
+
+Action = Literal["deny", "ask", "allow"]
+
+
+class Pattern(NamedTuple):
+    text: str
+    tool: re.Pattern[str]
+    argument: re.Pattern[str] | None
+
+
+class Verdict(NamedTuple):
+    action: Action
+    # The patterns that matched or, where none did, the parts of the call. "Always" remembers these.
+    reasons: tuple[str, ...] = ()
+
+
+@functools.lru_cache(maxsize=4096)
+def parse(text: str) -> Pattern:
+    found = re.fullmatch(r"([\w*.:-]+)(?:\((.+)\))?", text.strip(), re.DOTALL)
+    if not found:
+        raise ValueError(f'{text[:80]!r} is not a rule; write a tool\'s name, or "bash(git push*)"')
+    return Pattern(text, _glob(found[1].lower()), _glob(found[2].strip()) if found[2] else None)
+
+
+def judge(
+    rules: Mapping[Action, Sequence[str]], default: Action, tool: str, args: Mapping[str, Any], workdir: str
+) -> Verdict:
+    """One part that matches is enough to deny or to ask. To allow, every part must match as it is written."""
+    name = tool.lower()
+    try:
+        parts, readings = _subjects(name, args, workdir)
+    except shell.TooDeep:
+        return Verdict("deny", (f"a command nested more than {shell.MAX_DEPTH} deep",))
+
+    def matching(action: Action, texts: Sequence[str]) -> tuple[str, ...]:
+        return tuple(
+            pattern.text
+            for pattern in map(parse, rules[action])
+            if pattern.tool.match(name) and (not pattern.argument or any(map(pattern.argument.match, texts)))
+        )
+
+    if denied := matching("deny", readings):
+        return Verdict("deny", denied)
+    asked = matching("ask", readings)
+    unlisted = (
+        () if default == "allow" else tuple(f"{name}({p[0]})" for p in parts if not matching("allow", p))
+    )
+    if default == "deny" and unlisted and not asked:
+        return Verdict("deny", (f"no rule allows {unlisted[0]}",))
+    return Verdict("ask", asked + unlisted) if asked or unlisted else Verdict("allow")
+
+
+def _subjects(tool: str, args: Mapping[str, Any], workdir: str) -> tuple[list[list[str]], list[str]]:
+    """The call's parts, each with its spellings; and every text that a deny or an ask is tried on."""
+    command, path = args.get("command"), args.get("path")
+    if tool == "bash" and isinstance(command, str):
+        found = shell.commands(command)
+        readings = {" ".join(reading) for words in found for reading in shell.readings(words)}
+        return [[" ".join(words)] for words in found] or [[""]], [command.strip(), *readings]
+    values = [value if isinstance(value, str) else json.dumps(value) for value in args.values()]
+    if isinstance(path, str):
+        absolute = posixpath.normpath(posixpath.join(workdir, path))
+        spellings = [absolute, absolute.removeprefix(f"{workdir.rstrip('/')}/")]
+        return [spellings], [*spellings, path]
+    return [[value] for value in values] or [[""]], values or [""]
+
+
+def _glob(text: str) -> re.Pattern[str]:
+    """Only `*` is special."""
+    return re.compile(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", text)))

@@ -1,0 +1,9 @@
+"""Ready-made tools and hooks. Each is optional, and uses only the public API, so each is also an example."""
+
+from hutch.stock.handoff import handoff
+from hutch.stock.memory import memory
+from hutch.stock.notebook import notebook
+from hutch.stock.repeats import repeat_reminder
+from hutch.stock.replies import reply_checks
+
+__all__ = ["handoff", "memory", "notebook", "repeat_reminder", "reply_checks"]
