@@ -7,9 +7,10 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+from hutch import Agent
 from hutch.spec.providers import KEY_VARIABLES
 from hutch.testing import ScriptedModel
-from rig import KEY, docker
+from rig import KEY, docker, spec_for
 
 settings.register_profile("hutch", derandomize=True, deadline=None, database=None)
 settings.load_profile("hutch")
@@ -58,13 +59,25 @@ def model():
 @pytest.fixture
 def spec(model):
     """Pi, talking to the scripted model."""
-    return {"name": "test", "cli": "pi", "apiKey": "${TEST_MODEL_KEY}", **model.spec()}
+    return spec_for(model)
 
 
 @pytest.fixture
 async def agent(spec):
-    from hutch import Agent
-
     loaded = await Agent.load(spec)
+    yield loaded
+    await loaded.close()
+
+
+@pytest.fixture(scope="module")
+def pi_model():
+    with ScriptedModel() as scripted:
+        yield scripted
+
+
+@pytest.fixture(scope="module")
+async def pi(isolated, pi_model):
+    """One agent for a whole module, for tests that play out all that they script."""
+    loaded = await Agent.load(spec_for(pi_model))
     yield loaded
     await loaded.close()

@@ -7,6 +7,10 @@ import subprocess
 KEY = "dummy-key-0123456789abcdef"
 
 
+def spec_for(model, **keys):
+    return {"name": "test", "cli": "pi", "apiKey": "${TEST_MODEL_KEY}", **model.spec(), **keys}
+
+
 def docker(*arguments):
     return subprocess.run(["docker", *arguments], check=True, capture_output=True, text=True).stdout.strip()
 

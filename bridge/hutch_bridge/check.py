@@ -21,6 +21,7 @@ from hutch_bridge.place import Place
 from hutch_bridge.requests import Requests
 from hutch_bridge.runs import START_TIMEOUT
 from hutch_bridge.state import State
+from hutch_bridge.workspace import remember_image
 
 
 async def check(config: dict[str, str]) -> None:
@@ -42,6 +43,7 @@ async def check(config: dict[str, str]) -> None:
         )
         await asyncio.wait_for(adapter(around).try_out(), START_TIMEOUT)
     print(f"{adapter.facts.title} starts and answers.")
+    remember_image()
 
 
 def main() -> None:

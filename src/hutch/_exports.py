@@ -3,6 +3,7 @@
 from hutch.agent.checkpoints import Checkpoint
 from hutch.agent.delegation import as_tool
 from hutch.agent.front import Agent
+from hutch.agent.pool import Pool
 from hutch.errors import (
     AuthenticationError,
     BuildError,
@@ -31,20 +32,24 @@ from hutch.sandbox import ExecResult, Sandbox
 from hutch.spec import AgentSpec, load_spec, validate_spec
 from hutch.tools import Tool, ToolError, tool
 from hutch.turn import Turn, TurnResult, text_only
+from hutch.workspace import Applied, ConflictError, FileChange, WorkspaceError
 
 __all__ = [
     "Agent",
     "AgentSpec",
+    "Applied",
     "AuthenticationError",
     "Block",
     "BuildError",
     "Checkpoint",
     "CliError",
+    "ConflictError",
     "Context",
     "EngineError",
     "Event",
     "ExecResult",
     "ExecTimeoutError",
+    "FileChange",
     "GoalResult",
     "Hooks",
     "HutchError",
@@ -52,6 +57,7 @@ __all__ = [
     "NotFoundError",
     "OutputError",
     "OwnershipError",
+    "Pool",
     "Progress",
     "Pursuit",
     "Sandbox",
@@ -67,6 +73,7 @@ __all__ = [
     "UnsupportedError",
     "Usage",
     "UsageError",
+    "WorkspaceError",
     "as_tool",
     "load_spec",
     "setup_hash",

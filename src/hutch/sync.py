@@ -19,11 +19,12 @@ from hutch import goal as _goal
 from hutch import sandbox as _sandbox
 from hutch import turn as _turn
 from hutch.agent import front as _front
+from hutch.agent import pool as _pool
 from hutch.errors import UsageError
 from hutch.events import Event, Usage
-from hutch.spec import AgentSpec
+from hutch.spec import AgentSpec, SpecSource
 
-__all__ = ["Agent", "Process", "Pursuit", "Sandbox", "Turn", "text_only"]
+__all__ = ["Agent", "Pool", "Process", "Pursuit", "Sandbox", "Turn", "text_only"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -157,6 +158,7 @@ class Turn(_Blocking[_turn.Turn]):
     def __iter__(self) -> Iterator[Event]:
         return _iterate(self._inner)
 
+    accepted = _method(_turn.Turn.accepted)
     result = _method(_turn.Turn.result)
 
 
@@ -194,6 +196,7 @@ class Sandbox(_Blocking[_sandbox.Sandbox]):
     write_file = _method(_sandbox.Sandbox.write_file)
     upload = _method(_sandbox.Sandbox.upload)
     download = _method(_sandbox.Sandbox.download)
+    expose = _method(_sandbox.Sandbox.expose)
 
 
 def _agent(inner: _front.Agent) -> Agent:
@@ -287,6 +290,28 @@ class Agent(_Scoped[_front.Agent]):
 
     diff = _method(_front.Agent.diff)
     apply = _method(_front.Agent.apply)
+
+
+class Pool(_Scoped[_pool.Pool]):
+    """`hutch.Pool`, with `with` for `async with`."""
+
+    def __init__(self, spec: SpecSource, *, size: int = 1, **options: Any) -> None:
+        super().__init__(_pool.Pool(spec, size=size, **options))
+
+    def __enter__(self) -> Self:
+        _run(self._inner.__aenter__)
+        return self
+
+    @property
+    def size(self) -> int:
+        return self._inner.size
+
+    @property
+    def ready(self) -> int:
+        return self._inner.ready
+
+    acquire = _giving(_pool.Pool.acquire, _agent)
+    close = _method(_pool.Pool.close)
 
 
 def text_only(events: Iterable[Event]) -> Iterator[str]:

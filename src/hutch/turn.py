@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Generator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any
 
-from hutch.errors import SandboxError, from_code
+from hutch.errors import SandboxError, UsageError, from_code
 from hutch.events import Event, Status, TurnEnd, Usage
 
 Events = AsyncGenerator[Event, None]
@@ -21,6 +21,14 @@ class TurnResult:
     usage: Usage = field(default_factory=Usage)  # its sub-agents' included
     output: Any = None
     limit: str | None = None  # the one that was reached, if the status is `budget`
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Where a turn is in the log: its events have this `turn`, and a higher `seq` than `after`."""
+
+    turn: int
+    after: int
 
 
 class Transcript:
@@ -54,8 +62,14 @@ class Turn:
     Leaving a loop or cancelling a wait does not stop the turn; `abort` does. If the turn fails, both raise.
     """
 
-    def __init__(self, events: Callable[[], Events], convert: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self,
+        events: Callable[[], Events],
+        receipt: Callable[[], Awaitable[Receipt]] | None = None,
+        convert: Callable[[Any], Any] | None = None,
+    ) -> None:
         self._events = events
+        self._receipt = receipt
         self._convert = convert
         self._result: TurnResult | None = None
 
@@ -72,6 +86,12 @@ class Turn:
 
     def __await__(self) -> Generator[Any, None, TurnResult]:
         return self.result().__await__()
+
+    async def accepted(self) -> Receipt:
+        """Wait until the turn is stored, from when no crash can lose it. It may not have started yet."""
+        if not self._receipt:
+            raise UsageError("only a turn that `prompt` or `bash` returned has a receipt")
+        return await self._receipt()
 
     async def result(self) -> TurnResult:
         if not self._result:

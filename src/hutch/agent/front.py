@@ -67,7 +67,7 @@ class Agent:
         `env` supplies the spec's `${VAR}`s before the host's environment does; names that the spec does not
         read are added to its `env`. If this fails or is cancelled, nothing is left but finished layers.
         """
-        return _opening(
+        return opening_agent(
             lambda: opening.load(
                 spec,
                 rebuild=rebuild,
@@ -97,7 +97,7 @@ class Agent:
         except for the keys that made the sandbox. Tools, hooks and `approve` are code, and so
         must be passed again. Raises OwnershipError if the sandbox has a live owner.
         """
-        return _opening(
+        return opening_agent(
             lambda: opening.resume(
                 sandbox_id,
                 spec=spec,
@@ -132,7 +132,7 @@ class Agent:
             "on_progress": on_progress,
         }
         options["kit"] = Kit.of(tools, hooks, approve)
-        return _opening(
+        return opening_agent(
             lambda: opening.open_by_key(spec, key, takeover=takeover, continue_turn=continue_turn, **options),
             temporary=False,
         )
@@ -385,7 +385,7 @@ class Agent:
             point = await (saved.save(None) if checkpoint is None else saved.find(checkpoint))
             return await opening.branch(self._parts, point, key, overrides, kit=self._parts.kit)
 
-        return _opening(start, temporary=key is None)
+        return opening_agent(start, temporary=key is None)
 
     async def rewind(self, checkpoint: CheckpointName, message: str | None = None) -> Checkpoint:
         """Abort any turn and go back to a checkpoint. Returns a new one, of what was left behind.
@@ -405,7 +405,7 @@ class Agent:
         return await self._parts.work.apply(path, check)
 
 
-def _opening(start: Callable[[], Awaitable[Parts]], *, temporary: bool) -> Opening[Agent]:
+def opening_agent(start: Callable[[], Awaitable[Parts]], *, temporary: bool) -> Opening[Agent]:
     async def agent() -> Agent:
         return Agent(await start(), temporary=temporary)
 

@@ -46,6 +46,7 @@ async def load(
     source: SpecSource,
     *,
     key: str | None = None,
+    spare: bool = False,
     rebuild: bool = False,
     workspace: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
@@ -58,6 +59,7 @@ async def load(
     limits = _limits(checked.spec)
     snapshot = await build(open_driver(), checked, rebuild=rebuild, on_progress=on_progress)
     facts = {"image": snapshot.image, "user": snapshot.user, "from_snapshot": snapshot.cached, **limits}
+    facts["spare"] = spare  # a pool's, until it is acquired
     return await _create(
         checked, key, facts, bundles.bridge_version(), lambda new: new.work.copy_in(on_progress), kit, leader
     )
@@ -92,6 +94,7 @@ async def branch(
             action="branched", checkpoint=checkpoint.id, label=checkpoint.label, parent=origin.id
         )
         await new.session.log.append(event)
+        await new.work.inherit(origin.id, checkpoint.time)
 
     return await _create(checked, key, facts, checkpoint.bridge, announce, kit, leader)
 

@@ -71,7 +71,9 @@ class Parts:
         remote = McpGateway(lambda: session.access, self.upstream)
         services: dict[str, Service] = {"model": self.gateway, "mcp": remote}
         session.handlers["http"] = Switchboard(services | {"ask": self.questions, "tools": self.toolbox})
-        session.handlers |= network.handlers(lambda: session.spec, session.log.append)
+        self.network = network.NetworkGateway(lambda: session.spec, session.log.append)
+        session.handlers |= self.network.handlers
+        session.on_release.append(session.sandbox.exposures.close)
         session.extras = self._cli_extras
         session.on_release.append(self.upstream.close)
         if session.spec.checkpoints == "turn":
@@ -172,6 +174,8 @@ class Parts:
             try:
                 if not session.log.ended:
                     await self.turns.accepted()
+                    if not stop:
+                        await self.network.drain()
             finally:
                 last = (lambda: session.driver.stop(session.facts["container"])) if stop else None
                 await session.release(reason, last)

@@ -11,7 +11,9 @@ from collections.abc import Coroutine
 from typing import Any, Self
 
 from hutch.agent import opening
-from hutch.agent.front import Agent, Opening
+from hutch.agent.awaitable import Opening
+from hutch.agent.front import Agent, opening_agent
+from hutch.agent.kit import Kit
 from hutch.agent.parts import Parts
 from hutch.agent.visit import claimed
 from hutch.errors import HutchError, OwnershipError, SandboxError, UsageError
@@ -40,7 +42,8 @@ class Pool:
         inspect.signature(Agent.load).bind(spec, **options)
         self.size = size
         self._spec = spec
-        self._options = options
+        code = {name: options.pop(name) for name in ("tools", "hooks", "approve") if name in options}
+        self._options = {**options, "kit": Kit.of(**code)}
         self._state = "new"
         self._spares: dict[Parts, asyncio.Task[None]] = {}  # oldest first, each with its watcher
         self._waiters: collections.deque[asyncio.Future[Parts]] = collections.deque()
@@ -79,12 +82,12 @@ class Pool:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def acquire(self) -> Opening:
+    def acquire(self) -> Opening[Agent]:
         """An agent that no one has used. Await it, or use it in `async with`, as with `Agent.load`.
 
         With no spare ready it waits for one, and raises what `Agent.load` would if that fails to start.
         """
-        return Opening(self._acquire, temporary=True)
+        return opening_agent(self._acquire, temporary=True)
 
     async def close(self) -> None:
         """Delete the spares. Calls to `acquire` that are still waiting raise."""

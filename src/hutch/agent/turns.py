@@ -16,7 +16,7 @@ from hutch.events import Event, TurnEnd, TurnStart
 from hutch.ledger import Change, TurnRow
 from hutch.ledger.rows import Json
 from hutch.output import Shape
-from hutch.turn import Events, Turn
+from hutch.turn import Events, Receipt, Turn
 
 MAX_QUEUED = 1000
 MAX_MESSAGE = 16 * 1024 * 1024
@@ -91,15 +91,19 @@ class Turns:
         self._arrivals.add(arrival)
         arrival.add_done_callback(self._arrivals.discard)
 
-        async def events() -> Events:
+        async def receipt() -> Receipt:
             await asyncio.wait([arrival])
             if arrival.cancelled():
                 self._session.require_live()
+            return Receipt(arrival.result().number, arrival.result().after)
+
+        async def events() -> Events:
+            await receipt()
             async with contextlib.aclosing(self._events(arrival.result())) as stream:
                 async for event in stream:
                     yield event
 
-        self.last, self.last_is_goal = Turn(events, shape.convert if shape else None), "goal" in plan
+        self.last, self.last_is_goal = Turn(events, receipt, shape.convert if shape else None), "goal" in plan
         return self.last
 
     async def accepted(self) -> None:

@@ -53,10 +53,12 @@ async def visit(name: str) -> AsyncIterator[Visit]:
     async def connect() -> Link:
         return link
 
+    sandbox = Sandbox(connect, row.facts["memory"])
     try:
-        yield Visit(row, spec, Sandbox(connect, row.facts["memory"]))
+        yield Visit(row, spec, sandbox)
     finally:
         link.close()
+        await sandbox.exposures.close()
         await link.wait_closed()
 
 

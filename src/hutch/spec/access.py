@@ -11,11 +11,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
+from hutch import envfile
 from hutch.errors import Problem, SpecError
 from hutch.spec import variables
 from hutch.spec.model import AgentSpec, Api, McpServer
 from hutch.spec.providers import BEARER_VARIABLES, KEY_VARIABLES, OAUTH_VARIABLES, PROVIDERS, maker_of
 from hutch.spec.reading import json_path
+from hutch.spec.remotes import without_credentials
 from hutch.spec.values import check_http_url
 from hutch_bridge.clis import find_adapter
 
@@ -56,7 +58,7 @@ class _Expander:
     """Expands a spec's values, and gathers the problems on the way."""
 
     def __init__(self, host: Mapping[str, str]) -> None:
-        self._host = host
+        self._host = {**envfile.values(), **host}
         self.problems: list[Problem] = []
 
     def __call__(self, template: str, *path: str) -> str:
@@ -148,6 +150,8 @@ def without_keys(spec: AgentSpec) -> AgentSpec:
         for name, template in spec.env.items()
     }
     api_key = {"api_key": _reference(spec.api_key, "HUTCH_API_KEY")} if spec.api_key else {}
+    if spec.workspace:
+        spec = spec.model_copy(update={"workspace": without_credentials(spec.workspace)})
     servers = {name: _without_headers(name, server) for name, server in spec.mcp_servers.items()}
     return spec.model_copy(update={"env": env, **api_key, **({"mcp_servers": servers} if servers else {})})
 
