@@ -10,7 +10,7 @@ import struct
 import sys
 
 from hutch_bridge import layout
-from hutch_bridge.workspace.baseline import Baseline, read
+from hutch_bridge.workspace.baseline import Baseline, parent, read
 
 FOLDER = "/workspace"
 STORE = f"{layout.STATE}/workspace"
@@ -29,12 +29,11 @@ def remember_image() -> None:
 
 def main() -> None:
     action, baseline = sys.argv[1], Baseline(os.fsencode(FOLDER), STORE)
-    if action == "take":
-        import json
-
-        order = json.load(sys.stdin.buffer)
-        rules = {os.fsencode(folder): os.fsencode(text) for folder, text in order["rules"].items()}
-        baseline.take(map(os.fsencode, order["files"]), rules)
+    if action == "make-way":
+        _make_way(baseline.root + b"/", *_lists())
+    elif action == "take":
+        files, places, rules = _lists()
+        baseline.take(files, dict(zip(places, rules)))
     elif action == "take-all":
         baseline.take_all()
     elif action == "settle":
@@ -47,6 +46,33 @@ def main() -> None:
     # Freeing the index takes as long as loading it did.
     sys.stdout.flush()
     os._exit(0)
+
+
+def _lists() -> list[list[bytes]]:
+    import json
+
+    return [[text.encode("latin-1") for text in texts] for texts in json.load(sys.stdin.buffer)]
+
+
+def _make_way(root: bytes, files: list[bytes], unwanted: list[bytes]) -> None:
+    """Remove what setup made where these files, or their folders, are to go, and where nothing should be."""
+    import shutil
+
+    is_there = {b"": True}
+
+    def enter(folder: bytes) -> bool:
+        if folder not in is_there:
+            place = root + folder[:-1]
+            if enter(parent(folder)) and (os.path.islink(place) or os.path.isfile(place)):
+                os.unlink(place)
+            is_there[folder] = is_there[parent(folder)] and os.path.isdir(place)
+        return is_there[folder]
+
+    for place in [root + path for path in [*files, *unwanted] if enter(parent(path))]:
+        if os.path.isdir(place) and not os.path.islink(place):
+            shutil.rmtree(place)
+        elif os.path.lexists(place):
+            os.unlink(place)
 
 
 def _report(baseline: Baseline, limit: int) -> None:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 FILE, PROGRAM, LINK = 0o100644, 0o100755, 0o120000
 CHUNK = 1024 * 1024
+NAME_BYTES_PER_PROCESS = 30_000
+MAX_PROCESSES = 4
 
 _identity = attrgetter("st_ino", "st_ctime_ns")
 
@@ -91,11 +93,11 @@ class Baseline:
         found: list[Found] = []
         present = {b""} if os.path.isdir(self.root) else set()
         others = [] if self._folders else list(present)
-        for folder, (_, _, _, entries) in self._folders.items():
+        for (folder, (_, _, rest, entries)), is_untouched in zip(self._folders.items(), self._untouched()):
             if folder not in present:
                 found += [(folder + name, old, None) for name, old in marshal.loads(entries).items()]
                 continue
-            for name in self._compare(folder, found):
+            for name in rest if is_untouched else self._compare(folder, found):
                 if folder + name in self._folders:
                     present.add(folder + name)
                 else:
@@ -114,23 +116,49 @@ class Baseline:
     def content(self, entry: Entry) -> bytes:
         return os.pread(self._pack, entry[2], entry[1])
 
+    def _untouched(self) -> bytearray:
+        """For each folder, whether its stamp still holds. This is most of the work, so processes share it."""
+        folders = list(self._folders.items())
+        size = sum(len(kept[0]) for _, kept in folders)
+        count = min(size // NAME_BYTES_PER_PROCESS + 1, os.cpu_count() or 1, MAX_PROCESSES)
+        children = []
+        for share in range(1, count):
+            ours, theirs = os.pipe()
+            if not (child := os.fork()):
+                try:
+                    with open(theirs, "wb") as pipe:
+                        pipe.write(bytes(map(self._holds, folders[share::count])))
+                finally:
+                    os._exit(0)
+            os.close(theirs)
+            children.append((share, child, ours))
+        verdicts = bytearray(len(folders))
+        verdicts[::count] = bytes(map(self._holds, folders[::count]))
+        for share, child, ours in children:
+            with open(ours, "rb") as answer:
+                verdicts[share::count] = answer.read().ljust(len(verdicts[share::count]), b"\0")
+            os.waitpid(child, 0)
+        return verdicts
+
+    def _holds(self, folder: tuple[bytes, Folder]) -> bool:
+        path, (names, stamp, _, _) = folder
+        try:
+            os.chdir(self.root + b"/" + path)
+            return bool(stamp) and stamp == hash(tuple(map(_identity, map(os.lstat, names.split(b"/")))))
+        except OSError:
+            return False
+
     def _compare(self, folder: bytes, found: list[Found]) -> list[bytes]:
         """Add the folder's changed files to `found`, and return the names in it that were not its files."""
-        names, stamp, others, packed = self._folders[folder]
-        try:
-            os.chdir(self.root + b"/" + folder)
-            if stamp and stamp == hash(tuple(map(_identity, map(os.lstat, names.split(b"/"))))):
-                return others
-        except FileNotFoundError:
-            pass
-        entries: dict[bytes, Entry] = marshal.loads(packed)
-        statuses = [os.lstat(b".")]
-        others = [name for name in _list(self.root + b"/" + folder) if name not in entries]
+        entries: dict[bytes, Entry] = marshal.loads(self._folders[folder][3])
+        place = self.root + b"/" + folder
+        statuses = [os.lstat(place)]
+        others = [name for name in _list(place) if name not in entries]
         for name, entry in entries.items():
-            status = _status(name)
+            status = _status(place + name)
             if status and entry[3] == hash(_identity(status)):
                 statuses.append(status)
-            elif status and self._is_same(name, status, entry):
+            elif status and self._is_same(place + name, status, entry):
                 statuses.append(status)
                 entries[name] = (*entry[:3], self._stamp(status))
                 self._stale = True
@@ -273,7 +301,7 @@ def _indexed(root: bytes, index: os.stat_result) -> set[bytes]:
         listed = subprocess.run(
             argv,
             cwd=root,
-            env={},
+            env={"PATH": os.environ["PATH"]},
             user=owner,
             group=group,
             extra_groups=groups,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from hutch.agent.session import Session
 from hutch.agent.visit import visit
 from hutch.drivers import open_driver
-from hutch.errors import SandboxError, UsageError
+from hutch.errors import EngineError, SandboxError, UsageError
 from hutch.images.build import OnProgress, StepReport
 from hutch.images.plan import step_command
 from hutch.ledger import SandboxRow, open_ledger
@@ -39,8 +40,11 @@ __all__ = [
 
 logger = logging.getLogger("hutch")
 
-# With no workspace, /workspace is as likely to be scratch space, and must not make closing slow or fail.
-MAX_SAVED_WITHOUT_WORKSPACE = 32 * 1024 * 1024
+SAVING_SECONDS = 600
+# Bytes and seconds. With no workspace, /workspace may be mere scratch space, which must not hold up a close.
+SAVING_SCRATCH = (32 * 1024 * 1024, 30)
+
+_UNREADABLE = (EngineError, SandboxError, WorkspaceError, OSError)
 
 
 class Work:
@@ -85,17 +89,19 @@ class Work:
         """Store the work in the ledger, before the container goes."""
         session = self._session
         has_workspace = bool(session.spec.workspace)
-        limit = tracking.MAX_BYTES if has_workspace else MAX_SAVED_WITHOUT_WORKSPACE
+        limit, patience = (tracking.MAX_BYTES, SAVING_SECONDS) if has_workspace else SAVING_SCRATCH
         try:
-            report = await _ask(session.sandbox, session.row, limit)
-        except (SandboxError, WorkspaceError, OSError) as error:
+            async with asyncio.timeout(patience):
+                report = await _ask(session.sandbox, session.row, limit)
+        except _UNREADABLE as error:
+            reason = str(error) or f"it gave no answer in {patience} s"
             if not await session.driver.container(session.facts["container"]):
                 return
             if has_workspace:
                 raise WorkspaceError(
-                    f"sandbox {session.id} was stopped, not deleted, as its work could not be saved: {error}"
+                    f"sandbox {session.id} was stopped, not deleted, as its work could not be saved: {reason}"
                 ) from None
-            logger.warning("what sandbox %s changed in /workspace was not saved: %s", session.id, error)
+            logger.warning("what sandbox %s changed in /workspace was not saved: %s", session.id, reason)
             return
         if report:
             await session.log.append(change=await self._records.saving(report))
@@ -135,7 +141,7 @@ async def has_unapplied_work(sandbox_id: str) -> bool:
         return False
     try:
         report = await _report(row)
-    except (SandboxError, WorkspaceError, OSError):
+    except _UNREADABLE:
         return bool(await open_driver().container(row.facts["container"]))
     return bool(report) and not await Records(ledger, row.id).is_applied(report)
 

@@ -175,7 +175,9 @@ def _write(path: Path, content: IO[bytes], member: tarfile.TarInfo) -> None:
 def _make_links(links: list[tuple[Path, str]], root: Path) -> None:
     made = []
     for path, target in links:
-        if path != root and path.parent.resolve() == path.parent:
+        if path.parent.resolve() != path.parent or (path.is_dir() and not path.is_symlink()):
+            log.warning("left out %r, a link in the place of a folder", str(path.relative_to(root)))
+        else:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
             path.symlink_to(target)

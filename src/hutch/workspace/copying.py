@@ -23,7 +23,7 @@ async def copy_in(sandbox: Sandbox, workspace: str) -> None:
     with scratch() as temporary:
         folder = await _clone(workspace, temporary / "clone") if is_url(workspace) else Path(workspace)
         listing = await list_files(folder)
-        await _make_way(sandbox, listing)
+        await tracking.make_way(sandbox, listing)
         jobs = [
             asyncio.ensure_future(_copy_files(sandbox, folder, listing)),
             asyncio.ensure_future(_copy_history(sandbox, temporary / "history", listing)),
@@ -51,14 +51,6 @@ async def _clone(url: str, folder: Path) -> Path:
             reason = re.sub(r"\w+://[^\s']+", lambda found: without_credentials(found[0]), complaint)
             raise WorkspaceError(f"{without_credentials(url)} could not be cloned: {reason}")
     return folder
-
-
-async def _make_way(sandbox: Sandbox, listing: Listing) -> None:
-    """Setup may have made a file that the user has since deleted, or a repository of its own."""
-    doomed = [*listing.absent, *(repository.place + b".git" for repository in listing.repositories)]
-    if doomed:
-        script = 'while IFS= read -rd "" name; do [[ -e $name || -L $name ]] && rm -rf -- "$name"; done'
-        await sandbox.exec(script, cwd=FOLDER, input=b"".join(name + b"\0" for name in doomed))
 
 
 async def _copy_files(sandbox: Sandbox, folder: Path, listing: Listing) -> None:

@@ -61,16 +61,16 @@ class Folder:
         """Make the changes, from the `old` versions that the folder holds. If one fails, all are undone."""
         staging = tempfile.mkdtemp(prefix=b".hutch-apply-", dir=self._root)
         undo: list[Callable[[], object]] = []
+        in_order = sorted(changes.items(), key=lambda item: bool(item[1].new))  # deletions make room
         try:
-            for number, (path, change) in enumerate(changes.items()):
+            for number, (path, change) in enumerate(in_order):
                 if change.new:
                     self._draft(b"%b/new-%d" % (staging, number), path, change.old, change.new)
-            for number, (path, change) in enumerate(changes.items()):
+            for number, (path, change) in enumerate(in_order):
                 if self.read(path) != change.old:
                     raise WorkspaceError(f"{os.fsdecode(path)!r} changed during the apply; try again")
                 if change.old:
                     _move(self._at(path), b"%b/old-%d" % (staging, number), undo)
-            for number, (path, change) in enumerate(changes.items()):
                 if change.new:
                     self._make_room(path, undo)
                     _move(b"%b/new-%d" % (staging, number), self._at(path), undo)

@@ -50,10 +50,8 @@ class ConflictError(HutchError):
 
 async def plan(folder: Folder, applied: Changes, now: Changes) -> tuple[Changes, Applied]:
     """What to write to a folder that has had `applied`, to bring it `now`. Raises ConflictError."""
-    steps = since(applied, now)
-    held = await in_thread(lambda: {path: folder.read(path) for path in steps or now})
-    if not steps and all(held[path] == change.old for path, change in now.items()):
-        steps = dict(now)  # the user has thrown it all away, and is asking for it again
+    held = await in_thread(lambda: {path: folder.read(path) for path in {**applied, **now}})
+    steps = since(_still_applied(applied, now, held), now)
     bases = {path: step.old for path, step in steps.items()}
     ours = dict(held)
     for source, target in await _renames_of_edited_files(steps, held):
@@ -75,6 +73,17 @@ async def plan(folder: Folder, applied: Changes, now: Changes) -> tuple[Changes,
     if conflicts := await in_thread(lambda: _obstacles(folder, writes)) | conflicts:
         raise ConflictError(folder.path, conflicts)
     return writes, Applied(folder.path, summarize(await render(writes)), sorted(merged))
+
+
+def _still_applied(applied: Changes, now: Changes, held: Mapping[bytes, Version | None]) -> Changes:
+    """A file that the user has put back stays so, unless the agent has changed it again or all were put back.
+
+    In those cases the later changes would be of no use without the earlier.
+    """
+    undone = {path for path, change in applied.items() if held[path] == change.old}
+    if len(undone) == len(applied):
+        return {}
+    return {path: change for path, change in applied.items() if path not in undone or now.get(path) == change}
 
 
 async def _renames_of_edited_files(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterable
 
 from hutch.sandbox import Sandbox
 from hutch.workspace.git import WorkspaceError
@@ -14,13 +15,18 @@ from hutch_bridge.workspace import MAX_CHANGES, NO_BASELINE, TOO_LARGE
 MAX_BYTES = 256 * 1024 * 1024
 
 
+async def make_way(sandbox: Sandbox, listing: Listing) -> None:
+    """Setup may have made a file that the user has since deleted, or a repository of its own."""
+    histories = [repository.place + b".git" for repository in listing.repositories]
+    await _run(sandbox, "make-way", listing.files, listing.absent + histories)
+
+
 async def take_baseline(sandbox: Sandbox, listing: Listing | None) -> None:
     """Remember the listed files as the state to compare with, or else all that are not ignored."""
     if listing is None:
         await _run(sandbox, "take-all")
         return
-    rules = {_spelled(place): _spelled(text) for place, text in listing.rules.items()}
-    await _run(sandbox, "take", input=json.dumps({"files": [*map(_spelled, listing.files)], "rules": rules}))
+    await _run(sandbox, "take", listing.files, listing.rules, listing.rules.values())
 
 
 async def settle(sandbox: Sandbox) -> None:
@@ -33,9 +39,10 @@ async def report(sandbox: Sandbox, *, copied_in: bool, limit: int) -> bytes:
     return await _run(sandbox, "report" if copied_in else "report-any", limit=limit)
 
 
-async def _run(sandbox: Sandbox, action: str, *, input: str | None = None, limit: int = 65536) -> bytes:
+async def _run(sandbox: Sandbox, action: str, *lists: Iterable[bytes], limit: int = 65536) -> bytes:
     argv = [*layout.command("workspace"), action, str(limit)]
-    result = await sandbox.exec(argv, cwd="/", user="0", input=input, max_output=limit)
+    order = json.dumps([[name.decode("latin-1") for name in names] for names in lists]) if lists else None
+    result = await sandbox.exec(argv, cwd="/", user="0", input=order, max_output=limit)
     if result.exit_code == TOO_LARGE or result.truncated:
         most = f"; the largest part is {os.fsdecode(result.stderr_bytes[:200])!r}" if result.stderr else ""
         raise WorkspaceError(
@@ -51,7 +58,3 @@ async def _run(sandbox: Sandbox, action: str, *, input: str | None = None, limit
         reason = result.stderr.strip().rpartition("\n")[2][-500:]
         raise WorkspaceError(f"the sandbox's files could not be read (exit {result.exit_code}): {reason!r}")
     return result.stdout_bytes
-
-
-def _spelled(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")
