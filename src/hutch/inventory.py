@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from hutch.drivers import Container, open_driver
@@ -36,6 +36,7 @@ class SandboxInfo:
     owner: str | None = None
     cost_usd: float | None = None
     tokens: int = 0
+    approvals: int = 0  # tool calls that wait for a decision
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ async def list_sandboxes(*, closed: bool = False) -> list[SandboxInfo]:
     rows, busy = await ledger.sandboxes(closed=closed), await ledger.busy_sandboxes()
     containers = {c.name: c for c in found if c.labels.get(marks.KIND) == "sandbox"}
     listed = [_describe(row, containers.get(row.facts["container"]), row.id in busy) for row in rows]
+    for place, info in enumerate(listed):
+        if info.id in busy and (asked := await ledger.records(info.id, "approval")):
+            decided = await ledger.records(info.id, "decision")
+            listed[place] = replace(info, approvals=len(asked.keys() - decided.keys()))
     known = {row.id for row in rows}
     for container in containers.values():
         if container.labels[marks.SANDBOX] not in known:

@@ -28,6 +28,8 @@ COMMANDS = {
         ("chat", "chat:chat", "talk to a new or an existing sandbox"),
         ("resume", "turns:resume", "finish a sandbox's turn, or give it another"),
         ("abort", "ending:abort", "end a sandbox's turn"),
+        ("approve", "approvals:approve", "let a waiting tool call go on"),
+        ("deny", "approvals:deny", "refuse a waiting tool call"),
     ],
     "Sandboxes": [
         ("ls", "listing:ls", "list the sandboxes"),

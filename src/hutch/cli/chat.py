@@ -22,17 +22,17 @@ KEYS = "Ctrl-C aborts a turn, Ctrl-D leaves, Alt-Enter adds a line, and !COMMAND
 @takes(
     Argument("target", metavar="SPEC|SANDBOX", help="a spec or a CLI's name, or a sandbox to go on with"),
     *starting.NEW_SANDBOX,
-    *starting.DISPLAY,
+    *starting.ANY_SANDBOX,
 )
 async def chat(args: Namespace) -> int:
     """Talk to an agent, turn after turn. From a pipe, each line is a prompt, until one fails."""
     if names_a_spec(args.target):
-        agent, backlog = await starting.load(args.target, args)
+        started = await starting.load(args.target, args)
     else:
         await _require_sandbox(args)
-        agent, backlog = await starting.resume(args.target, args)
-    typed = os.isatty(0) and out.terminal
-    async with Sitting(agent, args) as sitting:
+        started = await starting.resume(args.target, args)
+    agent, typed = started.agent, os.isatty(0) and out.terminal
+    async with Sitting(started, args) as sitting:
 
         async def see_through(showing: Awaitable[int]) -> int:
             try:
@@ -46,12 +46,11 @@ async def chat(args: Namespace) -> int:
 
         if typed:
             err.line((agent.name, BOLD), f" in sandbox {agent.sandbox_id}\n", (KEYS, DIM))
-        if backlog and agent.last_turn:
-            await see_through(sitting.catch_up(backlog, agent.last_turn))
+        await see_through(sitting.catch_up())
         async for line in _typed_lines() if typed else _piped_lines():
             is_command = line.startswith("!")
             try:
-                turn = agent.bash(line[1:]) if is_command else agent.prompt(line)
+                turn = agent.bash(line[1:]) if is_command else agent.prompt(line, budget=args.budget)
             except (UsageError, UnsupportedError) as error:
                 if not typed:
                     raise

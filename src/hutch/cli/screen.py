@@ -77,10 +77,10 @@ class Stream:
         if Stream._unfinished and self.terminal:
             Stream._unfinished.write("\n")
 
-    def note_echo(self) -> None:
+    def note_echo(self, *, whole_line: bool = False) -> None:
         """The terminal itself has written something, such as ^C."""
         if self.terminal:
-            Stream._unfinished = self
+            Stream._unfinished = None if whole_line else self
 
     def json(self, value: object) -> None:
         import json

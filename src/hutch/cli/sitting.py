@@ -11,18 +11,20 @@ from typing import Self
 
 from hutch import inventory
 from hutch.agent import work
-from hutch.agent.front import Agent
 from hutch.cli import interrupts
+from hutch.cli.approvals import Asker
 from hutch.cli.changes import show_changes
 from hutch.cli.screen import DIM, GREEN, YELLOW, err, out, report
+from hutch.cli.starting import Started
 from hutch.cli.views import Reader, as_json
 from hutch.cli.wording import count, dollars, elapsed, program
 from hutch.errors import HutchError, OwnershipError, TurnError
-from hutch.events import Event, Usage
-from hutch.inventory import Backlog
-from hutch.turn import Turn
+from hutch.events import Event
+from hutch.goal import GoalResult, Pursuit
+from hutch.turn import Turn, TurnResult
 
-EXIT_CODES = {"done": 0, "failed": 1, "budget": 3, "aborted": 130}
+EXIT_CODES = {"done": 0, "met": 0, "failed": 1, "budget": 3, "rounds": 3, "aborted": 130}
+CHANGES_SHOWN = 20
 
 
 class Sitting:
@@ -31,50 +33,49 @@ class Sitting:
     Ctrl-C and a closed pipe abort the turn first. SIGTERM and SIGHUP leave it parked, as a crash would.
     """
 
-    def __init__(self, agent: Agent, args: Namespace, *, quiet: bool = False) -> None:
-        self.agent = agent
+    def __init__(self, started: Started, args: Namespace, *, quiet: bool = False) -> None:
+        self.agent = started.agent
         self.quiet = quiet  # no one is watching, so only errors are worth telling
+        self._started = started
+        self._unfinished = (self.agent.last_goal or self.agent.last_turn) if started.backlog else None
         self._json = args.json
         self._remove = getattr(args, "rm", False)
         self._reader = Reader(verbose=args.verbose)
-        self._view = as_json if args.json else self._reader
+        self._asker = Asker(self.agent.sandbox_id, shown=not args.json)
 
     async def __aenter__(self) -> Self:
         if self._json:
-            out.json({"type": "sandbox", "id": self.agent.sandbox_id})
+            # A closed pipe is met again at the first event, where it is dealt with.
+            with contextlib.suppress(BrokenPipeError):
+                out.json({"type": "sandbox", "id": self.agent.sandbox_id})
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         agent = self.agent
+        await self._asker.withdraw()
         if isinstance(error, OwnershipError):
             await agent.detach()
-            return
-        if interrupts.terminated() and not self._remove:
+        elif error and self._started.is_new and not agent.last_turn:
+            await agent.close()
+        elif interrupts.terminated() and not self._remove:
             await agent.detach()
             err.line(f"Let go of the sandbox. To go on: {program()} resume {agent.sandbox_id}")
-            return
-        self.quiet |= isinstance(error, BrokenPipeError)
-        changes: list[work.FileChange] = []
-        try:
-            if isinstance(error, asyncio.CancelledError | BrokenPipeError):
-                await self.abort()
-            if agent.spec.workspace and not self.quiet and not isinstance(error, HutchError):
-                changes = await self._changes()
-        finally:
-            await (agent.close() if self._remove else agent.stop())
-        if not self.quiet:
-            self._take_leave(changes)
+        else:
+            await self._wind_up(error)
 
-    async def catch_up(self, backlog: Backlog, last: Turn) -> int:
-        """Show the turns that an earlier owner left unfinished, from their start."""
+    async def catch_up(self) -> int:
+        """Show any turns that an earlier owner left unfinished, from their start."""
+        backlog = self._started.backlog
+        if not (backlog and self._unfinished):
+            return 0
         async with contextlib.aclosing(self.agent.events(backlog.after, follow=True)) as events:
             async for event in events:
                 if event.turn == backlog.last_turn:
                     break
                 self._show(event)
-        return await self.watch(last)
+        return await self.watch(self._unfinished)
 
-    async def watch(self, turn: Turn, *, bare: bool = False) -> int:
+    async def watch(self, turn: Turn | Pursuit, *, bare: bool = False) -> int:
         """Show a turn to its end, and return the exit code that it earns. `bare` shows only its text."""
         started = time.monotonic()
         self._reader.begin()
@@ -83,11 +84,13 @@ class Sitting:
                 if self._json or not (bare and event.type.startswith("tool_")):
                     self._show(event)
         except TurnError as error:
-            report(error, "the turn failed: ")
+            report(error, f"the turn failed{f' in {self.agent.sandbox_id}' if self.quiet else ''}: ")
             return EXIT_CODES["failed"]
+        finally:
+            await self._asker.withdraw()
         result = await turn
-        if not bare:
-            self._sum_up(result.status, result.usage, time.monotonic() - started)
+        if not (bare or self._json or self.quiet):
+            _sum_up(result, time.monotonic() - started)
         return EXIT_CODES[result.status]
 
     async def abort(self) -> None:
@@ -98,39 +101,59 @@ class Sitting:
 
     def _show(self, event: Event) -> None:
         if not self.quiet:
-            self._view(event)
+            (as_json if self._json else self._reader)(event)
+            self._asker.take(event)
 
-    def _sum_up(self, status: str, usage: Usage, seconds: float) -> None:
-        if self._json or self.quiet:
+    async def _wind_up(self, error: BaseException | None) -> None:
+        self.quiet |= isinstance(error, BrokenPipeError)
+        changes = None
+        try:
+            if isinstance(error, asyncio.CancelledError | BrokenPipeError):
+                await self.abort()
+            if self.agent.spec.workspace and not self.quiet and not isinstance(error, HutchError):
+                changes = await self._changes()
+        finally:
+            await (self.agent.close() if self._remove else self.agent.stop())
+        if self.quiet or isinstance(error, HutchError):
             return
-        figures = [elapsed(seconds), count(usage.tokens, "token"), dollars(usage.cost_usd)]
-        if err.terminal:
-            err.line()
-        mark = (f"✓ {status}", GREEN) if status == "done" else (f"! {status}", YELLOW)
-        err.line(mark, (f"  {' · '.join(filter(None, figures))}", DIM))
+        if not self._json:
+            self._take_leave(changes)
+        elif changes is not None:
+            out.json({"type": "changes", "files": [asdict(change) for change in changes]})
 
-    async def _changes(self) -> list[work.FileChange]:
+    async def _changes(self) -> list[work.FileChange] | None:
         try:
             return work.summarize(await self.agent.diff())
         except HutchError as error:
             err.line((f"! the changes cannot be listed: {error}", YELLOW))
-            return []
+            return None
 
-    def _take_leave(self, changes: list[work.FileChange]) -> None:
+    def _take_leave(self, changes: list[work.FileChange] | None) -> None:
         name = self.agent.sandbox_id
-        if self._json:
-            if self.agent.spec.workspace:
-                out.json({"type": "changes", "files": [asdict(change) for change in changes]})
-            return
-        if err.terminal:
-            err.line()
-        if changes:
-            show_changes(err, changes, most=20)
-        elif self.agent.spec.workspace:
-            err.line("No file changed.")
         steps = [("review", f"diff {name}"), ("apply", f"apply {name}")] if changes else []
         if not self._remove:
             steps += [("go on", f'resume {name} "…"'), ("delete", f"rm {name}")]
+        if steps and err.terminal:
+            err.line()
+        if changes:
+            show_changes(err, changes, most=CHANGES_SHOWN)
+        elif changes is not None:
+            err.line("No file changed.")
         if steps:
             err.line(f"Sandbox {name} is {'gone; its changes are kept' if self._remove else 'stopped'}.")
             err.table([[(purpose, DIM), f"{program()} {words}"] for purpose, words in steps], indent="  ")
+
+
+def _sum_up(result: TurnResult | GoalResult, seconds: float) -> None:
+    if isinstance(result, GoalResult):
+        # The rest of the account has just been on the screen.
+        verdict = result.account.partition("\n")[0]
+    elif result.limit:
+        verdict = f"the {result.limit} limit was reached; --budget or --total-budget raises it"
+    else:
+        verdict = result.status
+    figures = [elapsed(seconds), count(result.usage.tokens, "token"), dollars(result.usage.cost_usd)]
+    if err.terminal:
+        err.line()
+    mark = (f"! {verdict}", YELLOW) if EXIT_CODES[result.status] else (f"✓ {verdict}", GREEN)
+    err.line(mark, (f"  {' · '.join(filter(None, figures))}", DIM))

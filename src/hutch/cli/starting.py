@@ -2,60 +2,90 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
+from dataclasses import dataclass
 
 from hutch import inventory
 from hutch.agent.front import Agent
 from hutch.cli.arguments import JSON, REBUILD, VERBOSE, Argument, flag
 from hutch.cli.progress import Steps
 from hutch.cli.specs import find_spec
-from hutch.errors import UsageError
+from hutch.errors import SpecError, UsageError
 from hutch.inventory import Backlog
 from hutch.ledger import open_ledger
 from hutch.ledger.rows import Json
-from hutch.spec import validate_spec
+from hutch.spec import SpecSource, validate_spec
 from hutch.spec.checking import check
 from hutch.spec.network import allowing
+from hutch.spec.supervision import Limits, limits_of
 from hutch.threads import in_thread
 
-TAKEOVER = flag("--takeover", help="take the sandbox from the process that owns it")
-ALLOW = Argument(
-    "--allow", metavar="HOST", action="append", default=[], help="let the sandbox reach this host as well"
-)
+
+def budget(text: str) -> Limits:
+    """`2.50` for dollars, or `tokens=50000,seconds=600`."""
+    pairs = [part.rpartition("=") for part in text.split(",")]
+    try:
+        return limits_of({name or "costUsd": float(amount.removeprefix("$")) for name, _, amount in pairs})
+    except SpecError as error:
+        raise ArgumentTypeError("; ".join(f"{path[2:]}: {why}" for path, why in error.problems)) from None
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a budget; write 2.50 or tokens=50000,seconds=600") from None
+
+
 NEW_SANDBOX = (
-    Argument(
-        "-w", "--workspace", metavar="DIR", help="a folder or git URL to copy in; `apply` brings work back"
-    ),
+    Argument("-w", "--workspace", metavar="DIR", help="a folder or git URL to copy in, and work on the copy"),
     Argument("--key", help="a name of your own; the sandbox that has it is used, if there is one"),
     flag("--rm", help="delete the sandbox at the end; its log and its changes are kept"),
-    ALLOW,
     REBUILD,
-    TAKEOVER,
 )
-DISPLAY = (VERBOSE, JSON)
+ANY_SANDBOX = (
+    Argument("--model", help="use this model from now on, in place of the spec's"),
+    Argument("--allow", metavar="HOST", action="append", help="let the sandbox reach this host as well"),
+    Argument(
+        "--budget", type=budget, help="for each turn: dollars, or limits such as tokens=50000,seconds=600"
+    ),
+    Argument("--total-budget", metavar="BUDGET", type=budget, help="the same, for the sandbox's whole life"),
+    flag("--takeover", help="take the sandbox from the process that owns it"),
+    VERBOSE,
+    JSON,
+)
 
 
-async def load(name: str, args: Namespace) -> tuple[Agent, Backlog | None]:
-    """A new sandbox, or the one with the key. With it come any turns that it has yet to finish."""
-    spec = find_spec(name)
-    if args.allow:
-        spec = _allowing((await in_thread(lambda: check(find_spec(name)))).spec.to_dict(), args.allow)
+@dataclass(frozen=True)
+class Started:
+    agent: Agent
+    backlog: Backlog | None = None
+    is_new: bool = False
+
+
+async def load(name: str, args: Namespace) -> Started:
+    """A new sandbox, or the one with the key."""
+    spec: SpecSource = find_spec(name)
     if args.key is None and args.takeover:
         raise UsageError("--takeover needs --key, as a new sandbox has no owner")
+    if args.allow or args.model or args.total_budget:
+        early = {"model": args.model} if args.model else {}  # the spec may not be whole without it
+        spec = _amended((await in_thread(lambda: check(find_spec(name), None, early))).spec.to_dict(), args)
     with Steps() as steps:
         options = {"rebuild": args.rebuild, "workspace": args.workspace, "on_progress": steps}
         if args.key is None:
-            return await Agent.load(spec, **options), None
+            return Started(await Agent.load(spec, **options), is_new=True)
         known = await open_ledger().with_key(args.key)
         backlog = await inventory.backlog(known.id) if known else None
-        return await Agent.open(spec, key=args.key, takeover=args.takeover, **options), backlog
+        return Started(await Agent.open(spec, key=args.key, takeover=args.takeover, **options), backlog)
 
 
-async def resume(name: str, args: Namespace) -> tuple[Agent, Backlog | None]:
-    backlog = await inventory.backlog(name)
-    spec = _allowing((await open_ledger().find(name)).facts["spec"], args.allow) if args.allow else None
-    return await Agent.resume(name, spec=spec, takeover=args.takeover), backlog
+async def resume(name: str, args: Namespace) -> Started:
+    backlog, stored = await inventory.backlog(name), (await open_ledger().find(name)).facts["spec"]
+    amended = _amended(stored, args)
+    spec = None if amended == stored else amended
+    return Started(await Agent.resume(name, spec=spec, takeover=args.takeover), backlog)
 
 
-def _allowing(spec: Json, hosts: list[str]) -> Json:
-    return {**spec, "network": allowing(validate_spec(spec).network, hosts)}
+def _amended(spec: Json, args: Namespace) -> Json:
+    changes = {
+        "model": args.model,
+        "network": args.allow and allowing(validate_spec(spec).network, args.allow),
+        "budget": args.total_budget and {**(spec.get("budget") or {}), **args.total_budget},
+    }
+    return {**spec, **{key: value for key, value in changes.items() if value}}

@@ -16,18 +16,22 @@ from hutch.cli.screen import DIM, err, out, report
 from hutch.cli.sitting import Sitting
 from hutch.cli.wording import program
 from hutch.errors import HutchError, UsageError
-from hutch.inventory import Backlog
+from hutch.goal import MAX_ROUNDS, Pursuit
 from hutch.threads import in_thread
 from hutch.turn import Turn
 
 TURN = (
     Argument("prompt", metavar="PROMPT", nargs="?", help="the task; - reads it from standard input"),
     Argument("--image", metavar="FILE", action="append", default=[], help="attach a picture to the prompt"),
+    Argument("--until", metavar="COMMAND", help="go on in rounds until this passes in the sandbox"),
+    Argument("--max-rounds", metavar="N", type=int, help=f"for --until; default: {MAX_ROUNDS}"),
     flag("-d", "--detach", help="print the sandbox's id, and go on in the background"),
 )
+# Starting more at once only makes each slower, and a reboot is when the engine is busiest.
+RESUMED_AT_ONCE = 4
 
 
-@takes(SPEC, *TURN, *starting.NEW_SANDBOX, *starting.DISPLAY)
+@takes(SPEC, *TURN, *starting.NEW_SANDBOX, *starting.ANY_SANDBOX)
 async def run(args: Namespace) -> int:
     """Give a new sandbox a task. Afterwards the sandbox is stopped, and kept for `resume`."""
     if args.prompt is None and os.isatty(0):
@@ -35,83 +39,76 @@ async def run(args: Namespace) -> int:
             f'give it a task, as in `hutch run {args.spec} "Fix the tests"`, or use `hutch chat`'
         )
     prompt = await _read_prompt("-" if args.prompt is None else args.prompt, args)
-    return await _carry_out(*await starting.load(args.spec, args), prompt, args)
+    return await _carry_out(await starting.load(args.spec, args), prompt, args)
 
 
 @takes(
     Argument("sandbox", nargs="?", **SANDBOX.options),
     *TURN,
     flag("--all", help="finish the turns of every parked sandbox, as after a reboot"),
-    starting.ALLOW,
-    starting.TAKEOVER,
-    *starting.DISPLAY,
+    *starting.ANY_SANDBOX,
 )
 async def resume(args: Namespace) -> int:
     """Finish a sandbox's unfinished turns, and then give it the prompt, if there is one."""
     if args.all == (args.sandbox is not None):
         raise UsageError("name one sandbox, or give --all")
+    if args.prompt is not None:
+        prompt = await _read_prompt(args.prompt, args)
+        return await _carry_out(await starting.resume(args.sandbox, args), prompt, args)
+    _refuse(args, "needs a prompt", "image", "until", "max_rounds", "budget")
     if args.all:
-        if args.allow or args.takeover or args.image:
-            raise UsageError("--all takes no options but --detach and --json")
+        _refuse(args, "is for one sandbox, not --all", "model", "allow", "total_budget", "takeover")
         return await _resume_all(args)
-    prompt = None if args.prompt is None else await _read_prompt(args.prompt, args)
-    if prompt is None and not await inventory.backlog(args.sandbox):
+    if not await inventory.backlog(args.sandbox):
+        _refuse(args, "needs a prompt, as no turn is unfinished", "model", "allow", "total_budget")
         err.line("It has no unfinished turn. Give it a prompt, or use `hutch chat`.")
         return 0
-    return await _carry_out(*await starting.resume(args.sandbox, args), prompt, args)
+    return await _carry_out(await starting.resume(args.sandbox, args), None, args)
 
 
-async def _carry_out(agent: Agent, backlog: Backlog | None, prompt: str | None, args: Namespace) -> int:
-    code = 0
-    async with Sitting(agent, args) as sitting:
-        unfinished = agent.last_turn
-        # Queued at once, so that it is in the ledger while the earlier turns end.
-        turn = agent.prompt(prompt, images=args.image) if prompt else None
+async def _carry_out(started: starting.Started, prompt: str | None, args: Namespace) -> int:
+    agent = started.agent
+    async with Sitting(started, args) as sitting:
+        turn = _ask(agent, prompt, args) if prompt else None
         if args.detach:
-            if turn and not backlog:
-                await _begun(turn)
-            _announce(agent, args)
+            if turn and not started.backlog:
+                async for _ in turn:  # once the command has returned, others must find the turn
+                    break
+            if not args.json:
+                out.line(agent.sandbox_id)
+                err.line((f"To watch it: {program()} logs -f {agent.sandbox_id}", DIM))
             sitting.quiet = True
             background.leave()
-        if backlog and unfinished:
-            code = await sitting.catch_up(backlog, unfinished)
-        if turn:
-            code = await sitting.watch(turn)
-    return code
+        code = await sitting.catch_up()
+        return await sitting.watch(turn) if turn else code
 
 
-async def _begun(turn: Turn) -> None:
-    """By the time that `--detach` returns, other commands must find the turn."""
-    async for _ in turn:
-        return
-
-
-def _announce(agent: Agent, args: Namespace) -> None:
-    if not args.json:
-        out.line(agent.sandbox_id)
-        err.line((f"To watch it: {program()} logs -f {agent.sandbox_id}", DIM))
+def _ask(agent: Agent, prompt: str, args: Namespace) -> Turn | Pursuit:
+    if args.until is None:
+        return agent.prompt(prompt, images=args.image, budget=args.budget)
+    rounds = MAX_ROUNDS if args.max_rounds is None else args.max_rounds
+    return agent.pursue(prompt, until=args.until, max_rounds=rounds, budget=args.budget)
 
 
 async def _resume_all(args: Namespace) -> int:
     parked = [info.id for info in await inventory.list_sandboxes() if info.state == "parked"]
-    started = asyncio.Semaphore(0)
-    failed = False
+    room, tried = asyncio.Semaphore(RESUMED_AT_ONCE), asyncio.Semaphore(0)
+    codes = [0]
 
     async def finish(name: str) -> None:
-        nonlocal failed
         try:
             try:
-                agent = await Agent.resume(name)
+                async with room:
+                    started = await starting.resume(name, args)
             finally:
-                started.release()
-            async with Sitting(agent, args, quiet=True):
+                tried.release()
+            async with Sitting(started, args, quiet=True) as sitting:
                 if not args.json:
                     out.line(name)
-                if agent.last_turn:
-                    await agent.last_turn
+                codes.append(await sitting.catch_up())
         except HutchError as error:
             report(error, f"{name}: ")
-            failed = True
+            codes.append(1)
 
     if not parked:
         err.line("No sandbox is parked.")
@@ -119,19 +116,22 @@ async def _resume_all(args: Namespace) -> int:
         for name in parked:
             group.create_task(finish(name))
         for _ in parked:
-            await started.acquire()
+            await tried.acquire()
         if args.detach:
-            background.leave(int(failed))
-    return int(failed)
+            background.leave(max(codes))
+    return max(codes)
 
 
 async def _read_prompt(given: str, args: Namespace) -> str:
-    """A mistake in it is found before a sandbox is made for it."""
+    """A mistake in what the turn is asked is found before a sandbox is made for it."""
+    if args.until is None:
+        _refuse(args, "needs --until", "max_rounds")
+    else:
+        _refuse(args, "cannot go with --until", "image")
     if given == "-":
-        with open(0, "rb", buffering=0, closefd=False) as stdin:
-            content = bytearray()
-            while len(content) <= MAX_MESSAGE and (chunk := await in_thread(lambda: stdin.read(1 << 20))):
-                content += chunk
+        content = bytearray()
+        while len(content) <= MAX_MESSAGE and (chunk := await in_thread(lambda: os.read(0, 1 << 20))):
+            content += chunk
         given = content.decode(errors="surrogateescape").strip()
     if not given.strip():
         raise UsageError("the prompt is empty; give it as an argument, or on standard input")
@@ -139,3 +139,10 @@ async def _read_prompt(given: str, args: Namespace) -> str:
     for path in args.image:
         encode_image(path)
     return given
+
+
+def _refuse(args: Namespace, why: str, *options: str) -> None:
+    """An option that would do nothing must not look as if it had."""
+    for option in options:
+        if getattr(args, option):
+            raise UsageError(f"--{option.replace('_', '-')} {why}")

@@ -6,9 +6,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hutch.cli.screen import BOLD, CYAN, DIM, RED, YELLOW, Stream, clean, err, out, spelled_out
+from hutch.cli.screen import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Stream, clean, err, out, spelled_out
 from hutch.cli.wording import count
-from hutch.events import Event, ToolEnd
+from hutch.events import ApprovalRequest, Event, NetworkDenied, SubagentEvent, ToolEnd
 
 View = Callable[[Event], None]
 
@@ -25,6 +25,24 @@ def as_json(event: Event) -> None:
 def subject(args: Mapping[str, Any]) -> str:
     named = next((args[name] for name in SUBJECTS if isinstance(args.get(name), str)), None)
     return named or (json.dumps(args, ensure_ascii=False) if args else "")
+
+
+def show_request(stream: Stream, request: ApprovalRequest) -> None:
+    """Every argument, whole: what is left out would be approved unseen."""
+    asks = f"? {request.agent} asks to use {request.tool_name}"
+    stream.line((_one_line(asks), YELLOW), (_one_line(f"  {request.rule} · {request.approval_id[:8]}"), DIM))
+    for name, value in request.args.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        stream.line((f"    {_one_line(name)}: ", DIM), spelled_out(text).replace("\n", "\n      "))
+
+
+def _refusal(event: NetworkDenied) -> str:
+    hint = f"; to allow it, add {event.hint}" if event.hint else ""
+    return f"refused {event.host}:{event.port}: {event.reason}{hint}"
+
+
+def _one_line(text: str) -> str:
+    return spelled_out(text).replace("\n", "\\n")
 
 
 class Reader:
@@ -61,7 +79,8 @@ class Reader:
             case "turn_end":
                 self.finish()
                 if self._record and event.status != "done":
-                    self._remark(f"{event.status}: {event.error.message}" if event.error else event.status)
+                    cause = event.error.message if event.error else event.limit
+                    self._remark(f"{event.status}: {cause}" if cause else event.status)
             case "tool_start":
                 self._show_call(event.tool_call_id, event.tool_name, subject(event.args))
             case "tool_end":
@@ -75,8 +94,21 @@ class Reader:
                 label = f" ({event.label})" if event.label else ""
                 self._remark(f"checkpoint {event.checkpoint}{label}: {event.action}", DIM)
             case "network_denied":
-                hint = f"; to allow it, add {event.hint}" if event.hint else ""
-                self._remark(f"refused {event.host}:{event.port}: {event.reason}{hint}")
+                self._remark(_refusal(event))
+            case "approval_request":
+                self._start("tool", self._aside)
+                show_request(self._aside, event)
+            case "approval_decision":
+                verdict = f"{'always ' if event.always else ''}{'allowed' if event.allow else 'denied'}"
+                reason = f": {event.reason}" if event.reason else ""
+                self._aside.line((f"  {verdict} by {event.by}{reason}", GREEN if event.allow else YELLOW))
+            case "goal_round":
+                self._show_call("goal", f"round {event.round}:", event.command)
+                self._show_output(f"{event.output}\nexited {event.exit_code}", failed=event.exit_code != 0)
+            case "sent_back" if event.by != "goal":
+                self._remark(f"the reply was sent back: {event.message}")
+            case "subagent":
+                self._show_subagent(event)
             case "custom" if self._verbose:
                 self._remark(f"{event.name}: {json.dumps(event.data, ensure_ascii=False)}", DIM)
 
@@ -116,9 +148,27 @@ class Reader:
         if event.tool_call_id != self._last_call:  # calls that run at once end in any order
             self._aside.line((f"○ {title}", DIM))
         self._last_call = ""
-        text = clean(event.result.replace("\r\n", "\n").replace("\r", "\n"))
+        self._show_output(event.result, failed=event.is_error)
+
+    def _show_subagent(self, outer: SubagentEvent) -> None:
+        """A line for each call, and any trouble. Its answer comes as the result of its parent's call."""
+        event: Event = outer
+        names = []
+        while event.type == "subagent":
+            names.append(event.agent)
+            event = event.event
+        who = "/".join(names)
+        if event.type == "tool_start":
+            self._start("tool", self._aside)
+            [call] = self._clipped([_one_line(f"{event.tool_name} {subject(event.args)}")], 1, len(who) + 6)
+            self._aside.line((f"  ↳ {who}: ", CYAN), (call, DIM))
+        elif event.type == "network_denied":
+            self._remark(f"{who}: {_refusal(event)}")
+
+    def _show_output(self, output: str, *, failed: bool) -> None:
+        text = clean(output.replace("\r\n", "\n").replace("\r", "\n"))
         lines = [line for line in text.split("\n") if line.strip()] or ["(no output)"]
-        mark, style = ("✗", RED) if event.is_error else ("│", DIM)
+        mark, style = ("✗", RED) if failed else ("│", DIM)
         for line in self._clipped(lines, RESULT_LINES, 4):
             self._aside.line((f"  {mark} {line}", style))
 

@@ -1,0 +1,61 @@
+"""Approvals, budgets and goals."""
+
+import re
+
+from hutch.testing import Shell
+
+
+def test_the_terminal_shows_the_whole_call_and_asks(hutch, model, spec):
+    hutch.write_spec({**spec, "approval": {"ask": ["bash(touch *)"]}})
+    model.play(
+        Shell("touch a # \x1b[2K\r"), Shell("touch b"), Shell("touch c"), Shell("ls > /tmp/ls"), "Done."
+    )
+    terminal = hutch.terminal("run", "agent.json", "go", "--key", "k")
+    terminal.expect(r"command: touch a # \u001b[2K\u000d")
+    for answer in ("maybe\r", "n not that one\r", "a\r"):
+        terminal.expect("Allow it?")
+        terminal.type(answer)
+    assert terminal.wait() == 0
+    assert "not that one" in model.requests[1].tool_results[0]
+    assert hutch("exec", "k", "cat /tmp/ls").stdout == "b\nc\n"
+
+
+def test_with_no_terminal_it_says_how_to_answer_from_another(hutch, model, spec):
+    hutch.write_spec({**spec, "approval": {"ask": ["bash"]}})
+    model.play(Shell("echo one"), Shell("echo two"), "Done.")
+    process = hutch.start("run", "agent.json", "go", "--key", "k")
+    advice = (found for line in process.stderr if (found := re.search(r"hutch (approve \w+ \w+)`", line)))
+
+    words = next(advice)[1].split()
+    assert "working, 1 to approve" in hutch("ls").stdout
+    assert "command: echo one" in hutch("approve", "k", "--list").stdout
+    hutch(*words)
+    next(advice)
+    hutch("deny", "k", "--reason", "once is enough")
+    assert process.wait() == 0
+    allowed, denied = model.requests[-1].tool_results
+    assert allowed.strip() == "one" and "once is enough" in denied
+    assert "nothing waits" in hutch("approve", "k", code=1).stderr
+
+
+def test_until_goes_on_in_rounds_and_exits_3_if_it_runs_out(hutch, model):
+    model.play("Not yet.", "Thinking.", Shell("touch done"), "There.")
+    goal = ("finish", "--until", "ls done")
+    unmet = hutch("run", "agent.json", *goal, "--max-rounds", "1", "--key", "k", code=3).stderr
+    assert "round 1: ls done" in unmet and "Stopped at the rounds limit" in unmet
+    assert "`ls done` passed after 2 rounds" in hutch("resume", "k", *goal).stderr
+
+
+def test_a_budget_ends_the_turn_and_can_be_raised(hutch, model):
+    model.play(Shell("true"), "Done.")
+    stopped = hutch("run", "agent.json", "go", "--total-budget", "modelCalls=1", "--key", "k", code=3)
+    assert "the modelCalls limit was reached" in stopped.stderr
+    raised = ("--total-budget", "modelCalls=9", "--budget", "tokens=1e6", "--model", "other")
+    assert hutch("resume", "k", "go on", *raised).stdout == "Done.\n"
+    assert model.requests[-1].model == "other"
+
+
+def test_a_budget_that_cannot_be_enforced_leaves_no_sandbox(hutch):
+    assert "no price is known" in hutch("run", "agent.json", "go", "--budget", "2.50", code=2).stderr
+    assert not hutch.sandboxes()
+    assert "tokens" in hutch("run", "agent.json", "go", "--budget", "tokns=5", code=2).stderr
