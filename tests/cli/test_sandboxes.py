@@ -50,6 +50,7 @@ async def test_shell_is_a_terminal_that_follows_the_window(hutch, agent):
 def test_checkpoint_branch_rewind_and_prune(hutch, model):
     model.play(Shell("echo one > f"), "Wrote it.")
     hutch("run", "agent.json", "go", "--key", "a")
+    assert "another key" in hutch("run", "agent.json", "go", "--key", "a", "-w", ".", code=2).stderr
     assert hutch("checkpoint", "a", "first").stdout == "1\n"
     hutch("exec", "a", "echo two > f")
     hutch("branch", "a", "first", "--key", "b")

@@ -52,7 +52,7 @@ async def logs(args: Namespace) -> None:
 
 
 def _row(info: inventory.SandboxInfo) -> list[Piece]:
-    state = (info.state, STYLES.get(info.state, ""))
+    state: Piece = (info.state, STYLES.get(info.state, ""))
     if info.approvals:
         state = (f"{info.state}, {info.approvals} to approve", YELLOW)
     spent = [f"{info.tokens:,}" if info.tokens else "-", dollars(info.cost_usd) or "-"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentTypeError, Namespace
 from dataclasses import dataclass
+from pathlib import Path
 
 from hutch import inventory
 from hutch.agent.front import Agent
@@ -18,6 +19,7 @@ from hutch.spec import SpecSource, validate_spec
 from hutch.spec.checking import check
 from hutch.spec.network import allowing
 from hutch.spec.supervision import Limits, limits_of
+from hutch.spec.values import is_url, locate
 from hutch.threads import in_thread
 
 
@@ -71,6 +73,12 @@ async def load(name: str, args: Namespace) -> Started:
         if args.key is None:
             return Started(await Agent.load(spec, **options), is_new=True)
         known = await open_ledger().with_key(args.key)
+        if known and args.workspace and not is_url(args.workspace):
+            had = known.facts["spec"].get("workspace")
+            if had != locate(args.workspace, Path()):
+                raise UsageError(
+                    f"sandbox {args.key} exists, with {had or 'no workspace'}; choose another key"
+                )
         backlog = await inventory.backlog(known.id) if known else None
         return Started(await Agent.open(spec, key=args.key, takeover=args.takeover, **options), backlog)
 

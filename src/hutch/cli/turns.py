@@ -7,7 +7,7 @@ import os
 from argparse import Namespace
 
 from hutch import inventory
-from hutch.agent.attachments import encode_image
+from hutch.agent.attachments import encode_images
 from hutch.agent.front import Agent
 from hutch.agent.turns import MAX_MESSAGE, check_message
 from hutch.cli import background, starting
@@ -136,8 +136,7 @@ async def _read_prompt(given: str, args: Namespace) -> str:
     if not given.strip():
         raise UsageError("the prompt is empty; give it as an argument, or on standard input")
     check_message(given)
-    for path in args.image:
-        encode_image(path)
+    encode_images(args.image)
     return given
 
 
