@@ -24,13 +24,13 @@ ImageSource = bytes | str | os.PathLike[str]
 
 def encode_images(sources: Iterable[ImageSource]) -> list[dict[str, str]]:
     """Images, each given as its bytes or its path on the host, in the form that the bridge takes."""
-    encoded = [_encode(source) for source in sources]
+    encoded = [encode_image(source) for source in sources]
     if sum(len(image["data"]) for image in encoded) * 3 // 4 > MAX_IN_ALL:
         raise UsageError(f"a prompt's images can come to at most {MAX_IN_ALL >> 20} MiB")
     return encoded
 
 
-def _encode(source: ImageSource) -> dict[str, str]:
+def encode_image(source: ImageSource) -> dict[str, str]:
     name = "an image" if isinstance(source, bytes) else os.fspath(source)
     if not isinstance(source, bytes):
         with Path(source).open("rb") as file:
