@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from hutch import Agent, BuildError, Pool, SpecError, UsageError, sync
+from hutch.testing import ToolCall
 from rig import container_of, docker, until
 
 HOST = """
@@ -28,8 +29,12 @@ async def sandboxes():
 
 
 async def test_each_agent_is_fresh_and_outlives_the_pool_while_the_spares_do_not(spec, model):
-    model.play("Hello.")
-    async with Pool(spec, size=1, env={"GREETING": "hi"}) as pool:
+    def name():
+        """Give the user's name."""
+        return "Ada"
+
+    model.play(ToolCall("name"), lambda request: f"Hello, {request.tool_results[0]}.")
+    async with Pool(spec, size=1, env={"GREETING": "hi"}, tools=[name]) as pool:
         assert pool.ready == 1
         async with pool.acquire() as used:
             await used.sandbox.write_file("mark", "")
@@ -41,7 +46,7 @@ async def test_each_agent_is_fresh_and_outlives_the_pool_while_the_spares_do_not
     assert not container_of(spare)
     async with agent:
         assert (await agent.sandbox.exec("ls; echo $GREETING")).stdout == "hi\n"
-        assert (await agent.prompt("hi")).text == "Hello."
+        assert (await agent.prompt("hi")).text == "Hello, Ada."
 
 
 async def test_more_callers_than_spares_each_get_their_own_even_if_one_gives_up(spec):
@@ -69,6 +74,17 @@ async def test_a_spare_that_dies_is_replaced(spec):
         assert not container_of(dead)
         async with pool.acquire() as agent:
             assert await agent.get_messages() == []
+
+
+async def test_a_spare_is_handed_out_only_while_its_copy_of_the_workspace_is_current(spec, tmp_path):
+    (tmp_path / "notes").write_text("old")
+    async with Pool(spec, size=2, workspace=tmp_path) as pool:
+        spares = await sandboxes()
+        async with pool.acquire() as agent:
+            assert agent.sandbox_id in spares
+        (tmp_path / "notes").write_text("newer")
+        async with pool.acquire() as agent:
+            assert await agent.sandbox.read_file("notes") == "newer"
 
 
 async def test_a_failed_refill_reaches_the_waiter_and_the_pool_recovers(spec, monkeypatch):

@@ -7,8 +7,11 @@ import collections
 import contextlib
 import inspect
 import logging
+import os
+import time
 from collections.abc import Coroutine
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from hutch.agent import opening
 from hutch.agent.awaitable import Opening
@@ -19,7 +22,9 @@ from hutch.agent.visit import claimed
 from hutch.errors import HutchError, OwnershipError, SandboxError, UsageError
 from hutch.ledger import open_ledger
 from hutch.spec.reading import SpecSource, as_spec
+from hutch.spec.values import locate
 from hutch.threads import finish, in_thread
+from hutch.workspace.fingerprint import fingerprint
 
 MAX_SIZE = 1000
 MAX_STARTING = 8
@@ -28,6 +33,12 @@ REFILL_DELAY = 0.25
 MAX_RETRY_DELAY = 60
 ANSWER_TIMEOUT = 30
 logger = logging.getLogger("hutch")
+
+
+class _Spare(NamedTuple):
+    parts: Parts
+    begun: float
+    copied: bytes | None  # the workspace's fingerprint, from before it was copied
 
 
 class Pool:
@@ -44,9 +55,10 @@ class Pool:
         self._spec = spec
         code = {name: options.pop(name) for name in ("tools", "hooks", "approve") if name in options}
         self._options = {**options, "kit": Kit.of(**code)}
+        self._folder: Path | None = None
         self._state = "new"
-        self._spares: dict[Parts, asyncio.Task[None]] = {}  # oldest first, each with its watcher
-        self._waiters: collections.deque[asyncio.Future[Parts]] = collections.deque()
+        self._spares: dict[_Spare, asyncio.Task[None]] = {}  # oldest first, each with its watcher
+        self._waiters: collections.deque[asyncio.Future[_Spare]] = collections.deque()
         self._loading: set[asyncio.Task[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._delay = REFILL_DELAY
@@ -65,7 +77,11 @@ class Pool:
             raise UsageError("a pool can be entered only once")
         self._state = "filling"
         try:
-            self._spec = await in_thread(lambda: as_spec(self._spec))
+            spec = self._spec = await in_thread(lambda: as_spec(self._spec))
+            if given := self._options.get("workspace"):
+                self._options["workspace"] = locate(os.fspath(given), Path())
+            workspace = self._options.get("workspace") or spec.workspace
+            self._folder = Path(workspace) if workspace and os.path.isdir(workspace) else None
             await _reclaim()
             # One goes first, so that a build, or a mistake in the spec, happens once.
             self._offer(await self._load())
@@ -101,26 +117,30 @@ class Pool:
         await finish(self._settle())
 
     async def _acquire(self) -> Parts:
+        asked, current = time.monotonic(), await self._fingerprint()
         while True:
             if self._state != "open":
                 raise UsageError("the pool is not open; acquire from it inside `async with Pool(...)`")
             waited = not self._spares
             spare = await self._wait() if waited else self._take()
             self._refill_soon()
+            if spare.begun < asked and spare.copied != current:
+                self._spawn(_delete(spare))
+                continue
             try:
                 async with asyncio.timeout(ANSWER_TIMEOUT):
-                    await spare.session.call("configure")
+                    await spare.parts.session.call("configure")
                 # Stored before the caller has it, so that no crash can leave their work marked as a spare.
-                await spare.session.save(spare=False)
+                await spare.parts.session.save(spare=False)
             except BaseException as error:
                 await finish(_delete(spare))
                 if waited or not isinstance(error, HutchError | TimeoutError):
                     raise
             else:
-                return spare
+                return spare.parts
 
-    async def _wait(self) -> Parts:
-        waiter: asyncio.Future[Parts] = asyncio.get_running_loop().create_future()
+    async def _wait(self) -> _Spare:
+        waiter: asyncio.Future[_Spare] = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
         self._top_up()
         try:
@@ -132,18 +152,18 @@ class Pool:
                 self._offer(waiter.result())
             raise
 
-    def _next_waiter(self) -> asyncio.Future[Parts] | None:
+    def _next_waiter(self) -> asyncio.Future[_Spare] | None:
         while self._waiters:
             if not (waiter := self._waiters.popleft()).done():
                 return waiter
         return None
 
-    def _take(self) -> Parts:
+    def _take(self) -> _Spare:
         spare = next(iter(self._spares))
         self._spares.pop(spare).cancel()
         return spare
 
-    def _offer(self, spare: Parts) -> None:
+    def _offer(self, spare: _Spare) -> None:
         if self._state == "closed":
             self._spawn(_delete(spare))
         elif waiter := self._next_waiter():
@@ -151,15 +171,19 @@ class Pool:
         else:
             self._spares[spare] = self._spawn(self._watch(spare))
 
-    async def _watch(self, spare: Parts) -> None:
+    async def _watch(self, spare: _Spare) -> None:
         with contextlib.suppress(HutchError):
-            await (await spare.session.link()).closed.wait()
+            await (await spare.parts.session.link()).closed.wait()
         del self._spares[spare]
         self._refill_soon()
         await finish(_delete(spare))
 
-    async def _load(self) -> Parts:
-        return await opening.load(self._spec, spare=True, **self._options)
+    async def _load(self) -> _Spare:
+        begun, copied = time.monotonic(), await self._fingerprint()
+        return _Spare(await opening.load(self._spec, spare=True, **self._options), begun, copied)
+
+    async def _fingerprint(self) -> bytes | None:
+        return await fingerprint(self._folder) if self._folder else None
 
     async def _fill(self) -> None:
         turns = asyncio.Semaphore(MAX_STARTING)
@@ -216,9 +240,9 @@ class Pool:
             await asyncio.wait(self._tasks)
 
 
-async def _delete(spare: Parts) -> None:
+async def _delete(spare: _Spare) -> None:
     """Delete a spare, row and all. One that another process has taken over is left to it."""
-    session = spare.session
+    session = spare.parts.session
     try:
         await session.release(
             SandboxError(f"sandbox {session.id} was a spare, and is deleted"),
