@@ -36,7 +36,7 @@ async def run(rig):
     def load_edited():
         return Agent.load(rig.spec(**keys([*STEPS[:-1], f"echo {os.urandom(4).hex()} >/etc/edited"])))
 
-    contenders = {"edited": timed(load_edited, Agent.close), "bare": bare.start_pi(rig, image)}
+    contenders = {"edited": timed(load_edited, Agent.close), "bare": bare.start(rig, image)}
     took = await race(contenders, rig.rounds(3), warm_up=False)
     yield Row(
         "load after editing the last step, an `echo`", took["edited"], bare.NAME, took["bare"], at_most(3)

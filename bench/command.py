@@ -18,7 +18,7 @@ async def run(rig):
     }
     contenders = {work: timed(lambda words=words: hutch(*words)) for work, (words, _) in commands.items()}
     contenders |= {
-        "bare": bare.start_pi(rig, image),
+        "bare": bare.start(rig, image),
         "import": timed(lambda: output_of(sys.executable, "-c", "import hutch")),
         "python": timed(lambda: output_of(sys.executable, "-c", "pass")),
         "longer": timed(lambda: hutch("run", spec, "shell 9")),

@@ -19,7 +19,7 @@ async def run(rig):
     contenders = {
         "async": timed(lambda: Agent.load(spec), Agent.close),
         "sync": timed_blocking(lambda: sync.Agent.load(spec), sync.Agent.close),
-        "bare": bare.start_pi(rig, image),
+        "bare": bare.start(rig, image),
     }
     if await installed(Rivet):
         contenders["rivet"] = start_rivet
@@ -34,5 +34,5 @@ async def run(rig):
         lambda: asyncio.gather(*(Agent.load(spec) for _ in range(count))),
         lambda agents: asyncio.gather(*map(Agent.close, agents)),
     )
-    took = await race({"async": together, "bare": bare.start_pi(rig, image, count)}, 1, warm_up=False)
+    took = await race({"async": together, "bare": bare.start(rig, image, count=count)}, 1, warm_up=False)
     yield Row(f"`Agent.load`, {count} at once", took["async"], bare.NAME, took["bare"])

@@ -37,7 +37,7 @@ async def run(rig):
             contenders = {
                 "async": with_refill(timed(lambda: take(pool), Agent.close)),
                 "sync": with_refill(timed_blocking(lambda: take_blocking(blocking_pool), sync.Agent.close)),
-                "bare": bare.start_pi(rig, image),
+                "bare": bare.start(rig, image),
             }
             took = await race(contenders, rig.rounds(5), warm_up=False)
     yield Row("`pool.acquire()`", took["async"], bare.NAME, took["bare"], at_most(1 / 50))

@@ -43,7 +43,7 @@ async def run(rig):
             "command": timed(lambda: hutch("resume", stopped, "say")),
             "branch": timed(lambda: parent.branch(saved), Agent.close),
             "checkpoint": timed(parent.checkpoint),
-            "bare": bare.start_pi(rig, image),
+            "bare": bare.start(rig, image),
         }
         took = await race(quick | slow, rig.rounds(5), warm_up=False)
 

@@ -23,7 +23,7 @@ async def direct(rig, image, url):
     models.write_text(json.dumps({"providers": {"custom": provider}}))
     mount = f"--volume={models}:/root/.pi/agent/models.json"
     async with bare.running(rig, image, bare.PI, "--network=host", mount) as pi:
-        await pi.ask({"id": "ready", "type": "get_state"})
+        await pi.ask(bare.GET_STATE)
         yield pi
 
 

@@ -9,22 +9,13 @@ from typing import Any
 
 from bench.harness.programs import docker
 from bench.harness.rig import Rig
-from bench.harness.stopwatch import Contender, Stopwatch
+from bench.harness.stopwatch import Contender, Stopwatch, require
 from hutch_bridge import layout
 
 NAME = "bare Docker"
-PI = [
-    "pi",
-    "--mode",
-    "rpc",
-    "--offline",
-    "--no-approve",
-    "--no-themes",
-    "--provider",
-    "custom",
-    "--model",
-    "trial",
-]
+PI = ["pi", "--mode", "rpc", "--offline", "--no-approve", "--no-themes"]
+PI += ["--provider", "custom", "--model", "trial"]  # as the snapshot's settings name them
+GET_STATE = {"id": "ready", "type": "get_state"}
 
 
 class Cli:
@@ -42,11 +33,15 @@ class Cli:
         raise RuntimeError(f"the bare CLI exited {await self._process.wait()}")
 
     async def ask(self, message: dict[str, Any]) -> None:
+        """Send a message and, if it has an id, wait for its answer."""
         self.send(message)
-        while (answer := await self.receive()).get("id") != message["id"]:
-            pass
-        if "error" in answer:
-            raise RuntimeError(f"the bare CLI refused {message}: {answer}")
+        wanted = message.get("id", message.get("request_id"))
+        while wanted is not None:
+            answer = await self.receive()
+            answer = answer.get("response", answer)
+            if answer.get("id", answer.get("request_id")) == wanted and "method" not in answer:
+                require("error" not in answer, f"the bare CLI accepts {message}: {answer}")
+                return
 
 
 @contextlib.asynccontextmanager
@@ -67,18 +62,27 @@ async def running(rig: Rig, image: str, argv: Sequence[str], *options: str) -> A
         await process.communicate()
 
 
-def start_pi(rig: Rig, image: str, count: int = 1) -> Contender:
-    """Until each of `count` has answered `get_state`."""
+def start(
+    rig: Rig,
+    image: str,
+    argv: Sequence[str] = PI,
+    greeting: Sequence[dict[str, Any]] = (GET_STATE,),
+    env: Sequence[str] = (),
+    count: int = 1,
+) -> Contender:
+    """Until each of `count` has answered the greeting."""
+    options = ["--network=none", *(f"--env={variable}" for variable in env)]
 
     async def contender() -> float:
         async with contextlib.AsyncExitStack() as stack:
 
-            async def start() -> None:
-                pi = await stack.enter_async_context(running(rig, image, PI, "--network=none"))
-                await pi.ask({"id": "ready", "type": "get_state"})
+            async def start_one() -> None:
+                cli = await stack.enter_async_context(running(rig, image, argv, *options))
+                for message in greeting:
+                    await cli.ask(message)
 
             with Stopwatch() as watch:
-                await asyncio.gather(*(start() for _ in range(count)))
+                await asyncio.gather(*(start_one() for _ in range(count)))
         return watch.seconds
 
     return contender

@@ -1,6 +1,6 @@
 """The scripted model, in a process of its own, so that its work never holds the measured process's lock.
 
-The prompt is the script: `say`, `stream COUNT`, `drip COUNT`, `shell COUNT` or `call COUNT TOOL`.
+The prompt is the script: `say`, `stream COUNT`, `drip COUNT`, `shell COUNT` or `call COUNT TOOL [PATH]`.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ def script(request: Request) -> Reply | Shell | ToolCall:
             return Reply([STAMP] * int(count), interval=0.02)
         case ["shell", count] if results < int(count):
             return Shell("true")
-        case ["call", count, tool] if results < int(count):
-            return ToolCall(tool)
+        case ["call", count, tool, *path] if results < int(count):
+            return ToolCall(tool, {"path": path[0]} if path else {})
     return Reply("Done.")
 
 

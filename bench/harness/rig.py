@@ -12,7 +12,10 @@ import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.harness.programs import container_of, docker
+from bench.harness.programs import docker
+from hutch.drivers import open_driver
+from hutch.images.build import build
+from hutch.spec.checking import check
 from hutch.spec.providers import KEY_VARIABLES
 
 T = TypeVar("T")
@@ -48,10 +51,7 @@ class Rig:
 
     async def snapshot(self, **keys: Any) -> str:
         """The id of the image that hutch starts a spec from."""
-        from hutch import Agent
-
-        async with Agent.load(self.spec(**keys)) as agent:
-            return await docker("inspect", "--format={{.Image}}", await container_of(agent.sandbox_id))
+        return (await build(open_driver(), check(self.spec(**keys)))).image
 
 
 def label_of(folder: Path) -> str:

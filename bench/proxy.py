@@ -1,0 +1,62 @@
+"""A download through the sandbox's proxy, from a server on the host's loopback."""
+
+import asyncio
+import os
+import sys
+
+from bench.harness.rows import Row, at_least, under
+from bench.harness.stopwatch import race, require, timed
+from hutch import Agent
+
+
+async def run(rig):
+    megabytes = rig.size(100, 2)
+    content = os.urandom(megabytes * 10**6)
+    served = rig.folder / "served"
+    served.mkdir()
+    (served / "file").write_bytes(content)
+    server = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-u", "-m", "http.server", "--bind=127.0.0.1", f"--directory={served}", "0"),
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.DEVNULL,
+    )
+    try:
+        port = (await server.stdout.readline()).split()[5].decode()
+        async with Agent.load(rig.spec(network={"allow": [f"127.0.0.1:{port}"]})) as agent:
+            async for row in measure(rig, agent, content, f"http://127.0.0.1:{port}/file"):
+                yield row
+    finally:
+        server.kill()
+        await server.wait()
+
+
+async def measure(rig, agent, content, url):
+    megabytes = len(content) // 10**6
+    # The sandbox's own loopback is usually exempt from its proxy.
+    curl = f"curl --silent --fail --noproxy '' --output /tmp/file {url}"
+
+    async def download(options=""):
+        require((await agent.sandbox.exec(f"{curl} {options}")).exit_code == 0, "the download succeeds")
+
+    contenders = {
+        "plain": timed(download),
+        "tunnel": timed(lambda: download("--proxytunnel")),
+        "link": timed(lambda: agent.sandbox.write_file("/tmp/file", content)),
+    }
+    rate = {name: megabytes / seconds for name, seconds in (await race(contenders, rig.rounds(3))).items()}
+    for name, way in (("tunnel", "a tunnel, as for https"), ("plain", "plain http")):
+        yield Row(f"{megabytes} MB by {way}", rate[name], "`write_file`", rate["link"], at_least(0.5), "MB/s")
+
+    async def abort():
+        async for event in agent.prompt("drip 1000"):
+            if event.type == "text":
+                break
+        return await timed(agent.abort)()
+
+    async def abort_under_load():
+        async with await agent.sandbox.spawn(f"while {curl} --proxytunnel; do echo; done") as downloads:
+            require(await downloads.read(), "downloads are under way")
+            return await abort()
+
+    took = await race({"busy": abort_under_load, "idle": abort}, rig.rounds(5), warm_up=False)
+    yield Row("`abort`, during downloads", took["busy"], "with no download", took["idle"], under(0.05))

@@ -1,0 +1,76 @@
+"""A repository going in, and its changes coming out."""
+
+import asyncio
+import os
+import shutil
+
+from bench.harness import memory
+from bench.harness.programs import container_of, hutch, output_of
+from bench.harness.rows import Row, at_most, under
+from bench.harness.stopwatch import Stopwatch, race, require, timed, timed_blocking
+from hutch import Agent, sync
+
+BOUNDED_MEMORY = 100
+
+
+async def repository(folder, count):
+    for number in range(count):
+        path = folder / f"part-{number // 100}/file-{number % 100}.txt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{os.urandom(32).hex()}\n" * 16)
+    git = ["git", "-C", folder, "-c", "user.name=Bench", "-c", "user.email=bench@example.com"]
+    await output_of(*git, "init")
+    # One pack, as a clone has.
+    await output_of(*git, "-c", "core.bigFileThreshold=1", "add", ".")
+    await output_of(*git, "-c", "gc.auto=0", "commit", "--quiet", "--no-gpg-sign", "--message=Start")
+
+
+async def run(rig):
+    await (await Agent.load(rig.spec())).close()
+    for count, judged in rig.size([(50_000, True), (5000, False)], [(200, True)]):
+        folder = rig.folder / "repository"
+        await repository(folder, count)
+        async for row in measure(rig, folder, f"{count:,} files", judged):
+            yield row
+        shutil.rmtree(folder)
+
+
+async def measure(rig, folder, size, judged):
+    def target(bound):
+        return bound if judged else None
+
+    with Stopwatch() as without:
+        empty = await Agent.load(rig.spec())
+    async with empty:
+        script = 'tar -C "$1" -c . | docker cp - "$2:/tmp"'
+        container = await container_of(empty.sandbox_id)
+        plain = await timed(lambda: output_of("sh", "-c", script, "copy", folder, container))()
+
+    with Stopwatch() as loading:
+        load = asyncio.ensure_future(Agent.load(rig.spec(), workspace=folder))
+        grown = await memory.growth(load)
+    async with await load as agent:
+        added = loading.seconds - without.seconds
+        yield Row(
+            f"{size}: copying in, over a plain load", added, "`tar | docker cp`", plain, target(at_most(1.5))
+        )
+        if judged:
+            yield Row(f"{size}: growth of the host's memory", grown, target=under(BOUNDED_MEMORY), unit="MB")
+        await agent.sandbox.write_file("part-0/file-0.txt", "edited\n")
+        require("+edited" in await agent.diff(), "the diff has the edit")
+        contenders = {
+            "async": timed(agent.diff),
+            "command": timed(lambda: hutch("diff", agent.sandbox_id)),
+            "git": timed(lambda: output_of("git", "-C", folder, "status")),
+        }
+        took = await race(contenders, rig.rounds(3))
+        yield Row(
+            f"{size}: `diff` after one edit", took["async"], "`git status`", took["git"], target(at_most(2))
+        )
+        yield Row(f"{size}: `hutch diff`", took["command"], "`git status`", took["git"])
+        await agent.detach()
+
+    with sync.Agent.resume(agent.sandbox_id) as blocking:
+        blocking_diff = await race({"sync": timed_blocking(blocking.diff)}, rig.rounds(3), warm_up=False)
+        yield Row(f"{size}: `diff`, sync", blocking_diff["sync"], "`git status`", took["git"])
+        yield Row(f"{size}: `apply`, sync", await timed_blocking(blocking.apply)())
