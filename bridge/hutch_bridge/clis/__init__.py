@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from hutch_bridge.clis.base import Adapter
 
-NAMES = ("pi",)
+NAMES = ("pi", "claude", "codex", "gemini", "opencode", "acp")
 
 
 def find_adapter(name: str) -> type[Adapter]:

@@ -117,6 +117,14 @@ class Adapter:
     async def bash(self, command: str) -> None:
         raise Fault("unsupported", f"{self.facts.title} does not support bash")
 
+    def ended(self) -> None:
+        """Let go of what served the process, which has gone."""
+
+    @classmethod
+    def fixed_at_start(cls, config: Json) -> Json:
+        """The part of a configuration that only a restart can change."""
+        return {**config, "model": None}
+
     @classmethod
     def trial_config(cls, build: Mapping[str, Any]) -> Json:
         """A configuration that is enough to start the CLI during a build."""
@@ -200,6 +208,7 @@ class Adapter:
             process.kill_all()  # a tool that the model is told was cut off must not go on
         self._death = self._describe_exit(code)
         log.info("%s", self._death)
+        self.ended()
         for future in self._waiting.values():
             if not future.done():
                 future.set_exception(self._death)

@@ -19,9 +19,9 @@ from hutch.spec.model import MAX_STEPS, AgentSpec
 from hutch.spec.reading import SpecSource, json_path, read_json, validate_spec
 from hutch.spec.values import is_url
 from hutch_bridge.clis import find_adapter
+from hutch_bridge.clis.narrator import HOST_TOOLS as HOST_TOOLS
 
 MODEL_KEYS = {"provider", "model", "baseUrl", "api", "apiKey", "env"}
-HOST_TOOLS = "hutch"  # the MCP server that a CLI finds the host's tools on
 
 
 @dataclass(frozen=True)

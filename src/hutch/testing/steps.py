@@ -1,5 +1,6 @@
 """What a script can make the model do."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,9 @@ class Shell:
             "Bash": described,
             "exec_command": {"cmd": self.command},
             "run_shell_command": described,
+            "exec": {
+                "input": f"text((await tools.exec_command({json.dumps({'cmd': self.command})})).output)"
+            },
         }
         for name, args in shells.items():
             if name in offered:

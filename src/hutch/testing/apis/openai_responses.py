@@ -31,7 +31,7 @@ class OpenAIResponses(OpenAI):
                 case "function_call_output" | "custom_tool_call_output":
                     parts = parts_of(item["output"])
                     messages.append(Message("tool", text_of(parts), (), item["call_id"], _images(parts)))
-        tools = list(_namespaces(body))
+        tools = list(_offered(body))
         return Request(self.name, path, headers, body, body["model"], text_of(system), tools, messages)
 
     def document(self, request: Request, answer: Answer) -> Json:
@@ -83,15 +83,15 @@ def _add_call(messages: list[Message], call: ToolCall) -> None:
     messages[-1] = replace(messages[-1], tool_calls=(*messages[-1].tool_calls, call))
 
 
-def _namespaces(body: Json) -> dict[str, str | None]:
-    """The name of each tool offered, with the namespace that holds it, if one does."""
-    found: dict[str, str | None] = {}
+def _offered(body: Json) -> dict[str, Json]:
+    """Each tool offered, by its name, with the namespace that holds it, if one does."""
+    found: dict[str, Json] = {}
     for offer in [body, *of_type(_input(body), "additional_tools")]:
         for tool in offer.get("tools") or []:
             if tool["type"] == "namespace":
-                found |= {member["name"]: tool["name"] for member in tool["tools"]}
+                found |= {member["name"]: member | {"namespace": tool["name"]} for member in tool["tools"]}
             else:
-                found[tool.get("name", tool["type"])] = None
+                found[tool.get("name", tool["type"])] = tool
     return found
 
 
@@ -111,16 +111,13 @@ def _message(answer: Answer) -> Json:
 
 
 def _function_call(request: Request, call: ToolCall) -> Json:
-    namespace = _namespaces(request.body).get(call.name)
-    return {
-        "type": "function_call",
-        "id": f"fc_{call.id}",
-        "call_id": call.id,
-        "name": call.name,
-        "arguments": arguments(call),
-        "status": "completed",
-        **({"namespace": namespace} if namespace else {}),
-    }
+    tool = _offered(request.body).get(call.name, {})
+    item = {"id": f"fc_{call.id}", "call_id": call.id, "name": call.name, "status": "completed"}
+    if "namespace" in tool:
+        item["namespace"] = tool["namespace"]
+    if tool.get("type") == "custom":
+        return item | {"type": "custom_tool_call", "input": call.args["input"]}
+    return item | {"type": "function_call", "arguments": arguments(call)}
 
 
 def _progress(response: Json, answer: Answer) -> Iterator[tuple[str, Json]]:
@@ -171,6 +168,10 @@ def _message_progress(index: int, item: Json, answer: Answer) -> Iterator[tuple[
 
 def _call_progress(index: int, item: Json, call: ToolCall) -> Iterator[tuple[str, Json]]:
     at = {"item_id": item["id"], "output_index": index}
+    if item["type"] == "custom_tool_call":
+        yield "output_item.added", {"output_index": index, "item": item | {"input": ""}}
+        yield "output_item.done", {"output_index": index, "item": item}
+        return
     empty = item | {"status": "in_progress", "arguments": ""}
     yield "output_item.added", {"output_index": index, "item": empty}
     for text in argument_deltas(call):

@@ -1,0 +1,268 @@
+"""Claude Code, through its stream-json mode."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import json
+import os
+import uuid
+from typing import Any
+
+from hutch_bridge import layout
+from hutch_bridge.clis.base import Facts, Json, Surroundings
+from hutch_bridge.clis.narrator import HOST_TOOLS, text_of
+from hutch_bridge.clis.prompted import FOREVER_MS, SHARED, Prompted
+from hutch_bridge.link import Fault
+
+HOME = "~/.claude"
+TOOLS = {"Bash": "bash", "Read": "read", "Write": "write", "Edit": "edit", "NotebookEdit": "edit"}
+PATH_KEYS = ("file_path", "notebook_path")
+# These search at the provider, wait for a person, or start work outside a turn.
+WITHHELD = "WebSearch,AskUserQuestion,EnterPlanMode,ExitPlanMode,Monitor,ScheduleWakeup,Workflow"
+EFFORTS = {"minimal": "low"}
+SETTINGS = {"skipWebFetchPreflight": True, "disableAllHooks": False, "cleanupPeriodDays": 36500}
+SWITCHES = (
+    "IS_SANDBOX",  # or it will not run unattended as root
+    "DISABLE_AUTOUPDATER",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS",  # or one that ends starts a turn that no one asked for
+    "CLAUDE_CODE_DISABLE_CRON",
+    "CLAUDE_CODE_DISABLE_ADVISOR_TOOL",
+    "CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK",
+    "CLAUDE_CODE_EAGER_FLUSH",  # a checkpoint may follow a turn at once
+)
+TIMEOUTS = (
+    "API_TIMEOUT_MS",
+    "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS",
+    "MCP_TOOL_TIMEOUT",
+    "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT",
+)
+
+
+class Claude(Prompted):
+    facts = Facts(
+        title="Claude Code",
+        package="@anthropic-ai/claude-code",
+        program="claude",
+        version="2.1.358",
+        oldest="2.1.358",
+        node="18.0.0",
+        apis=("anthropic",),
+        provider="anthropic",
+        capabilities=SHARED
+        | {"steer", "approval", "before_tool", "set_model", "set_thinking_level", "set_auto_compaction"}
+        | {"compact"},
+    )
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self._ids = itertools.count()
+        self._unanswered: set[str] = set()
+        self._streamed: str | None = None
+        self._compaction: Json = {}
+
+    async def start(self) -> None:
+        self.link_skills(f"{HOME}/skills")
+        resuming = self._is_on_disk()
+        self.session = self.session if resuming else str(uuid.uuid4())
+        self.launch([*self._argv(), "--resume" if resuming else "--session-id", self.session], self._env())
+        gate = [{"hookCallbackIds": ["before_tool"], "timeout": FOREVER_MS // 1000}]
+        await self._control("initialize", hooks={"PreToolUse": gate} if self.gated else {})
+        if self.mcp_servers:
+            servers = {name: _mcp_server(server) for name, server in self.mcp_servers.items()}
+            for name, reason in (await self._control("mcp_set_servers", servers=servers))["errors"].items():
+                self.report_mcp_failure(name, reason)
+
+    async def open_session(self) -> None:
+        await self.take_turn("/clear", [])
+
+    async def take_turn(self, message: str, images: list[Json]) -> bool:
+        sources = [{"type": "base64", "media_type": i["media_type"], "data": i["data"]} for i in images]
+        content = [*({"type": "image", "source": s} for s in sources), {"type": "text", "text": message}]
+        settled = self.expect("settled")
+        self._unanswered.clear()
+        await self._tell(content if images else message)
+        result = await settled
+        if str(result.get("terminal_reason")).startswith("aborted"):
+            return False
+        if result.get("is_error"):
+            reason = result.get("result") or "; ".join(result.get("errors") or []) or result["subtype"]
+            raise Fault("model", reason)
+        return True
+
+    async def interject(self, message: str) -> bool:
+        if not self._unanswered:
+            return False
+        await self._tell(message)
+        return True
+
+    async def abort(self) -> None:
+        await self._control("interrupt", cancel_queued=True)
+
+    async def compact(self, instructions: str | None) -> Json:
+        self._compaction = {}
+        await self.take_turn(f"/compact {instructions or ''}".strip(), [])
+        if not self._compaction:
+            raise Fault("cli", "Claude Code did not compact the conversation")
+        return self._compaction
+
+    async def set_thinking_level(self, level: str) -> str:
+        return EFFORTS.get(level, level)
+
+    def handle(self, message: Json) -> None:
+        kind = message.get("type")
+        own = not message.get("parent_tool_use_id")  # a subagent's words are not the reply
+        if kind == "stream_event" and own:
+            self._stream(message["event"])
+        elif kind == "assistant":
+            self._assistant(message, own)
+        elif kind == "user" and isinstance(message["message"]["content"], list):
+            for block in message["message"]["content"]:
+                if block["type"] == "tool_result":
+                    failed = bool(block.get("is_error"))
+                    self.narrator.end_tool(
+                        block["tool_use_id"], text_of(block.get("content")), is_error=failed
+                    )
+        elif kind == "system":
+            self._system(message)
+        elif kind == "result":
+            self._result(message)
+        elif kind == "control_response":
+            self.fulfil(message["response"]["request_id"], message["response"])
+        elif kind == "control_request":
+            self.in_background(message["request_id"], self._answer(message["request_id"], message["request"]))
+        elif kind == "control_cancel_request":
+            self.withdraw(message["request_id"])
+
+    def _stream(self, event: Json) -> None:
+        if event["type"] == "message_start":
+            self.narrator.retry_if_unfinished()
+            self._streamed = event["message"]["id"]
+        elif event["type"] == "content_block_delta":
+            self.narrator.say(event["delta"].get("text", ""))
+            self.narrator.think(event["delta"].get("thinking", ""))
+        elif event["type"] == "message_delta":
+            self.narrator.end_reply()
+
+    def _assistant(self, message: Json, own: bool) -> None:
+        reply = message["message"]
+        if own and reply.get("id") != self._streamed and not message.get("error") and self.working:
+            self.narrator.retry_if_unfinished()
+            self.narrator.say(text_of(reply["content"]))
+            self.narrator.end_reply()
+        for block in reply["content"]:
+            if block["type"] == "tool_use":
+                self.narrator.start_tool(block["id"], *_plain_call(block["name"], block["input"]))
+
+    def _system(self, message: Json) -> None:
+        if message["subtype"] == "api_retry":
+            self.narrator.retry(
+                " ".join(str(message[k]) for k in ("error_status", "error") if message.get(k))
+            )
+        elif message["subtype"] == "compact_boundary":
+            facts = message["compact_metadata"]
+            self._compaction = {"tokens_before": facts.get("pre_tokens")}
+            self.emit({"type": "compaction", "reason": facts["trigger"], **self._compaction})
+
+    def _result(self, result: Json) -> None:
+        self.session = result.get("session_id") or self.session
+        # A message that came too late to join a turn gets one of its own, with a result of its own.
+        self._unanswered.difference_update(result.get("user_message_uuids") or ())
+        if result.get("is_error") or not self._unanswered:
+            self._unanswered.clear()
+            self.fulfil("settled", result)
+
+    async def _answer(self, request_id: str, request: Json) -> None:
+        answer: Json = {"subtype": "success", "request_id": request_id}
+        if request["subtype"] == "hook_callback":
+            answer["response"] = {"hookSpecificOutput": await self._gate(request["input"])}
+        elif request["subtype"] == "can_use_tool":  # asked about a few paths and commands in any mode
+            answer["response"] = {"behavior": "allow", "updatedInput": request["input"]}
+        else:
+            answer.update(subtype="error", error="no one is here to answer")
+        await self.send({"type": "control_response", "response": answer})
+
+    async def _gate(self, call: Json) -> Json:
+        name, args = _plain_call(call["tool_name"], call["tool_input"])
+        self.narrator.start_tool(call["tool_use_id"], name, args)
+        verdict = await self.before_tool(call["tool_use_id"], name, args)
+        output = {"hookEventName": "PreToolUse", "permissionDecision": "allow"}
+        if "block" in verdict:
+            return {**output, "permissionDecision": "deny", "permissionDecisionReason": verdict["block"]}
+        if "args" not in verdict:
+            return output
+        path = next((key for key in PATH_KEYS if key in call["tool_input"] and key not in args), "path")
+        return {**output, "updatedInput": {path if k == "path" else k: v for k, v in verdict["args"].items()}}
+
+    async def _tell(self, content: str | list[Any]) -> None:
+        message_id = str(uuid.uuid4())
+        self._unanswered.add(message_id)
+        await self.send({"type": "user", "uuid": message_id, "message": {"role": "user", "content": content}})
+
+    async def _control(self, subtype: str, **fields: Any) -> Any:
+        key = str(next(self._ids))
+        answered = self.expect(key)
+        await self.send(
+            {"type": "control_request", "request_id": key, "request": {"subtype": subtype, **fields}}
+        )
+        answer = await answered
+        if answer["subtype"] == "error":
+            raise Fault("cli", f"Claude Code refused {subtype}: {answer.get('error')}")
+        return answer.get("response")
+
+    def _is_on_disk(self) -> bool:
+        projects = glob.escape(self.around.place.path(f"{HOME}/projects"))
+        with self.around.place.user.file_access():
+            return bool(self.session) and any(
+                map(os.path.getsize, glob.glob(f"{projects}/*/{self.session}.jsonl"))
+            )
+
+    def _argv(self) -> list[str]:
+        model = self.config["model"]
+        argv = [f"{layout.BIN}/claude", "--print", "--verbose", "--include-partial-messages"]
+        argv += ["--input-format=stream-json", "--output-format=stream-json", "--thinking-display=summarized"]
+        argv += ["--permission-mode=bypassPermissions", "--permission-prompt-tool=stdio"]
+        argv += [f"--disallowed-tools={WITHHELD}", f"--settings={json.dumps(SETTINGS)}"]
+        argv += ["--system-prompt-snapshot=off"]  # or a resumed conversation keeps its old instructions
+        if self.config.get("instructions"):
+            argv.append(f"--append-system-prompt={self.config['instructions']}")
+        if model.get("id"):
+            argv.append(f"--model={model['id']}")
+        if model.get("thinking") not in (None, "off"):
+            argv.append(f"--effort={EFFORTS.get(model['thinking'], model['thinking'])}")
+        return argv
+
+    def _env(self) -> dict[str, str]:
+        model, route = self.config["model"], self.route
+        env = {**dict.fromkeys(SWITCHES, "1"), **dict.fromkeys(TIMEOUTS, str(FOREVER_MS))}
+        env.update(ANTHROPIC_BASE_URL=route["url"], CLAUDE_CONFIG_DIR=self.around.place.path(HOME))
+        env.update(
+            API_FORCE_IDLE_TIMEOUT="0", CLAUDE_CODE_MAX_RETRIES="5", CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS="0"
+        )
+        env["ENABLE_TOOL_SEARCH"] = "false"  # not every server of this API can load tools on demand
+        # With a subscription's token, it must introduce itself to the provider as a subscriber.
+        env["CLAUDE_CODE_OAUTH_TOKEN" if route.get("oauth") else "ANTHROPIC_API_KEY"] = layout.PLACEHOLDER_KEY
+        if model.get("id") and (route.get("models") or model["provider"] != self.facts.provider):
+            for family in ("HAIKU", "SONNET", "OPUS"):
+                env[f"ANTHROPIC_DEFAULT_{family}_MODEL"] = model["id"]
+        if model.get("thinking") == "off":
+            env["MAX_THINKING_TOKENS"] = "0"
+        if not model.get("auto_compaction", True):
+            env["DISABLE_AUTO_COMPACT"] = "1"
+        if model.get("context_window"):
+            env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(model["context_window"])
+        return env
+
+
+def _plain_call(name: str, args: Json) -> tuple[str, Json]:
+    if name in TOOLS:
+        return TOOLS[name], {"path" if key in PATH_KEYS else key: value for key, value in args.items()}
+    return name.removeprefix(f"mcp__{HOST_TOOLS}__"), args
+
+
+def _mcp_server(server: Json) -> Json:
+    return {"type": "http" if "url" in server else "stdio", **server, "timeout": FOREVER_MS}
+
+
+ADAPTER = Claude

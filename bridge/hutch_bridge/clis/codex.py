@@ -1,0 +1,264 @@
+"""Codex, through its app server."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import re
+import shlex
+
+from hutch_bridge import layout, trust
+from hutch_bridge.clis.base import Facts, Json, Surroundings
+from hutch_bridge.clis.narrator import HOST_TOOLS, mcp_tool_name, text_of
+from hutch_bridge.clis.patches import gate_patch, patch_calls
+from hutch_bridge.clis.prompted import FOREVER_MS, SHARED
+from hutch_bridge.clis.rpc import Refused, Rpc
+from hutch_bridge.link import Fault
+
+KEY_VARIABLE = "HUTCH_MODEL_KEY"
+EFFORTS = {"off": "none", "max": "xhigh"}
+SETTINGS = {
+    "approval_policy": "never",
+    "sandbox_mode": "danger-full-access",
+    "check_for_update_on_startup": False,
+    "web_search": "disabled",
+    "model_reasoning_summary": "auto",
+    "model_provider": "hutch",
+    "model_providers.hutch.name": "hutch",
+    "model_providers.hutch.env_key": KEY_VARIABLE,
+    "model_providers.hutch.wire_api": "responses",
+    "model_providers.hutch.request_max_retries": 0,  # these are silent; those of the stream are reported
+    "allow_login_shell": False,  # a login shell would drop the image's PATH
+    "shell_environment_policy.ignore_default_excludes": True,
+    "analytics.enabled": False,
+    "feedback.enabled": False,
+    "features.shell_snapshot": False,  # it writes the environment, secrets included, to a file
+    # These call the provider's other services, or go on working after a turn has ended.
+    **{f"features.{name}": False for name in ("plugins", "apps", "image_generation", "goals")},
+    "features.instant_interrupt": False,  # or a steer throws away the reply that is on its way
+    "features.omit_skill_descriptions": False,
+    "agents.enabled": False,
+    "features.unbounded_connection_retries": False,
+}
+PROXY_VARIABLES = [
+    case for name in ("http", "https", "no") for case in (f"{name}_proxy", f"{name}_proxy".upper())
+]
+# Exit code 2 blocks the call; any other failure would let it run.
+HOOK = (
+    "exec 3<>/dev/tcp/127.0.0.1/$0 && { cat; echo; } >&3 && head -n 1 <&3 | grep . && exit; "
+    'echo "The call could not be checked, so it was not run." >&2; exit 2'
+)
+
+
+class Codex(Rpc):
+    facts = Facts(
+        title="Codex",
+        package="@openai/codex",
+        program="codex",
+        version="0.177.4",
+        oldest="0.177.4",
+        node="16.0.0",
+        apis=("openai-responses",),
+        provider="openai",
+        capabilities=SHARED
+        | {"steer", "approval", "before_tool", "set_model", "set_thinking_level", "compact"},
+    )
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self._turn: str | None = None
+        self._said = ""
+        self._refusal: str | None = None
+        self._hook_port = 0
+
+    async def start(self) -> None:
+        self.link_skills("~/.agents/skills")
+        if self.gated:
+            self._hook_port = await self.listen_for_hooks()
+        settings = {**SETTINGS, "model_providers.hutch.base_url": self.route["url"]}
+        argv = [f"{layout.BIN}/codex", "app-server"]
+        argv += [f"--config={name}={json.dumps(value)}" for name, value in settings.items()]
+        self.launch(argv, {KEY_VARIABLE: layout.PLACEHOLDER_KEY})
+        client = {"clientInfo": {"name": "hutch", "version": "1"}, "capabilities": {"experimentalApi": True}}
+        await self.call("initialize", client)
+        await self.notify("initialized", {})
+        await self.open_session()
+
+    async def open_session(self) -> None:
+        thread = {
+            "cwd": self.around.place.workdir,
+            "model": self.config["model"].get("id"),
+            "modelProvider": "hutch",
+            "developerInstructions": self.config.get("instructions"),
+            "config": self._thread_settings(),
+        }
+        if self.session:
+            await self.call("thread/resume", {**thread, "threadId": self.session, "excludeTurns": True})
+        else:
+            self.session = (await self.call("thread/start", thread))["thread"]["id"]
+
+    async def take_turn(self, message: str, images: list[Json]) -> bool:
+        attached = [{"type": "image", "url": f"data:{i['media_type']};base64,{i['data']}"} for i in images]
+        level = self.config["model"].get("thinking")
+        turn = {"input": [{"type": "text", "text": message}, *attached], "effort": EFFORTS.get(level, level)}
+        return await self._work("turn/start", turn)
+
+    async def interject(self, message: str) -> bool:
+        while self.working and not self._turn:
+            await asyncio.sleep(0.02)
+        steer = {"expectedTurnId": self._turn, "input": [{"type": "text", "text": message}]}
+        try:
+            await self.call("turn/steer", {"threadId": self.session, **steer})
+        except Refused:
+            return False
+        return True
+
+    async def abort(self) -> None:
+        if self._turn:
+            with contextlib.suppress(Refused):
+                await self.call("turn/interrupt", {"threadId": self.session, "turnId": self._turn})
+
+    async def compact(self, instructions: str | None) -> Json:
+        if instructions:
+            raise Fault("unsupported", "Codex does not support instructions for compact")
+        await self._work("thread/compact/start", {})
+        return {}
+
+    async def set_thinking_level(self, level: str) -> str:
+        return "xhigh" if level == "max" else level
+
+    async def answer_hook(self, call: Json) -> Json:
+        call_id, name, given = call["tool_use_id"], call["tool_name"], call["tool_input"]
+        if name == "apply_patch":
+            self.narrator.start_tool(call_id, *patch_calls(given["command"])[0])
+            verdict = await gate_patch(self, call_id, given, "command")
+        else:
+            name = "bash" if name == "Bash" else name.removeprefix(f"mcp__{HOST_TOOLS}__")
+            args = given if isinstance(given, dict) else {"input": given}
+            if name == "bash" or call["tool_name"].startswith("mcp__"):  # the rest have no item to end them
+                self.narrator.start_tool(call_id, name, args)
+            verdict = await self.before_tool(call_id, name, args)
+        if "block" in verdict:
+            self.narrator.end_tool(call_id, verdict["block"], is_error=True)
+            output = {"permissionDecision": "deny", "permissionDecisionReason": verdict["block"] or "Blocked"}
+        elif "args" in verdict:
+            output = {"permissionDecision": "allow", "updatedInput": verdict["args"]}
+        else:
+            return {}
+        return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **output}}
+
+    def requested(self, method: str, params: Json) -> Json | None:
+        return {"action": "decline"} if method == "mcpServer/elicitation/request" else None
+
+    def notified(self, method: str, params: Json) -> None:
+        if method == "mcpServer/startupStatus/updated" and params["status"] == "failed":
+            self.report_mcp_failure(params["name"], params.get("error") or "")
+        elif params.get("threadId") != self.session:
+            return
+        elif method == "item/agentMessage/delta":
+            self._said += params["delta"]
+            self.narrator.say(params["delta"])
+        elif method in ("item/reasoning/summaryTextDelta", "item/reasoning/textDelta"):
+            self.narrator.think(params["delta"])
+        elif method == "item/commandExecution/outputDelta":
+            self.narrator.update_tool(params["itemId"], params["delta"])
+        elif method == "item/started":
+            self._item_started(params["item"])
+        elif method == "item/completed":
+            self._item_completed(params["item"])
+        elif method == "error" and params["willRetry"]:
+            self._retrying(params["error"])
+        elif method == "turn/started":
+            self._turn = params["turn"]["id"]
+        elif method == "turn/completed":
+            self._turn = None
+            self.fulfil("settled", params["turn"])
+
+    async def _work(self, method: str, params: Json) -> bool:
+        self._refusal = None
+        settled = self.expect("settled")
+        await self.call(method, {"threadId": self.session, **params})
+        turn = await settled
+        if self._refusal or turn["status"] == "failed":
+            raise Fault("model", self._refusal or _reason(turn["error"]))
+        if turn["status"] == "interrupted":  # which leaves the turn's commands running
+            await self.call("thread/backgroundTerminals/clean", {"threadId": self.session})
+        return bool(turn["status"] == "completed")
+
+    def _retrying(self, error: Json) -> None:
+        """Codex retries whatever the status, but a refused key or model will be refused again."""
+        if re.search(r'"httpStatusCode": 40[134]\b', json.dumps(error.get("codexErrorInfo"))):
+            self._refusal = _reason(error)
+            self.in_background("refused", self.abort())
+        else:
+            self.narrator.retry(_reason(error))
+
+    def _item_started(self, item: Json) -> None:
+        kind = item["type"]
+        if kind == "agentMessage":
+            self._said = ""
+        elif kind == "commandExecution":
+            self.narrator.start_tool(item["id"], "bash", {"command": _plain_command(item["command"])})
+        elif kind == "mcpToolCall":
+            name = mcp_tool_name(item["server"], item["tool"])
+            self.narrator.start_tool(item["id"], name, item["arguments"] or {})
+        elif kind == "imageView":
+            self.narrator.start_tool(item["id"], "read", {"path": item["path"]})
+        elif kind == "fileChange" and item["changes"]:
+            first = item["changes"][0]
+            name = "write" if first["kind"]["type"] == "add" else "edit"
+            self.narrator.start_tool(item["id"], name, {"path": first["path"], "changes": item["changes"]})
+
+    def _item_completed(self, item: Json) -> None:
+        kind, failed = item["type"], item.get("status", "completed") != "completed"
+        if kind == "agentMessage":
+            if item["text"].startswith(self._said):
+                self.narrator.say(item["text"][len(self._said) :])
+            self._said = ""
+            self.narrator.end_reply()
+        elif kind == "contextCompaction":
+            self.emit({"type": "compaction", "reason": "threshold" if self.working else "manual"})
+        elif kind == "commandExecution":
+            ending = f"\nExit code {item['exitCode']}" if item["exitCode"] else ""
+            self.narrator.end_tool(item["id"], (item["aggregatedOutput"] or "") + ending, is_error=failed)
+        elif kind == "mcpToolCall":
+            result = item["error"]["message"] if item["error"] else text_of(item["result"]["content"])
+            self.narrator.end_tool(item["id"], result, is_error=failed)
+        else:
+            self.narrator.end_tool(item["id"], "", is_error=failed)
+
+    def _thread_settings(self) -> Json:
+        """These go by the protocol: MCP servers' variables may be secrets."""
+        inherited = [*self.config.get("env", {}), *PROXY_VARIABLES, *trust.VARIABLES]
+        patience = {"tool_timeout_sec": FOREVER_MS // 1000, "startup_timeout_sec": 120}
+        servers = {
+            name: {**server, **patience, **({} if "url" in server else {"env_vars": inherited})}
+            for name, server in self.mcp_servers.items()
+        }
+        settings: Json = {"mcp_servers": servers}
+        if window := self.config["model"].get("context_window"):
+            settings["model_context_window"] = window
+        if self.gated:
+            command = shlex.join(["bash", "-c", HOOK, str(self._hook_port)])
+            hook = {"type": "command", "command": command, "timeout": FOREVER_MS // 1000}
+            settings.update({"hooks.PreToolUse": [{"hooks": [hook]}], "bypass_hook_trust": True})
+            # What is typed into a command's terminal passes no hook.
+            settings.update({"features.hooks": True, "features.unified_exec_tty": False})
+        return settings
+
+
+def _plain_command(command: str) -> str:
+    """The command line without the shell that Codex wraps it in."""
+    with contextlib.suppress(ValueError):
+        _, flag, inner = shlex.split(command)
+        if flag in ("-c", "-lc"):
+            return inner
+    return command
+
+
+def _reason(error: Json) -> str:
+    return str(error.get("additionalDetails") or error["message"])
+
+
+ADAPTER = Codex

@@ -1,0 +1,147 @@
+"""Gemini CLI, through ACP."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from hutch_bridge import layout
+from hutch_bridge.clis.acp import Acp
+from hutch_bridge.clis.base import Facts, Json, Surroundings
+from hutch_bridge.clis.narrator import mcp_tool_name
+from hutch_bridge.clis.prompted import FOREVER_MS, SHARED
+from hutch_bridge.link import Fault
+
+HOME = "~/.gemini"
+TOOLS = {"run_shell_command": "bash", "read_file": "read", "write_file": "write", "replace": "edit"}
+CUT_STREAM = "terminated"
+MAX_RETRIES = 5
+RETRY = re.compile(r"\[Retry \d+/\d+\] (.*)", re.DOTALL)
+
+
+class Gemini(Acp):
+    facts = Facts(
+        title="Gemini CLI",
+        package="@google/gemini-cli",
+        program="gemini",
+        version="0.72.0",
+        oldest="0.72.0",
+        node="20.0.0",
+        apis=("gemini",),
+        provider="google",
+        capabilities=SHARED | {"set_model"},
+    )
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self._retrying = self._used_tool = False
+
+    async def prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
+        self.link_skills(f"{HOME}/skills")
+        self.write_file(f"{HOME}/HUTCH.md", self.config.get("instructions") or "")
+        self.edit_json(f"{HOME}/settings.json", self._configure)
+        argv = [f"{layout.BIN}/gemini", "--acp", "--skip-trust", "--approval-mode=yolo"]
+        if model := self.config["model"].get("id"):
+            argv.append(f"--model={model}")
+        env = {"GOOGLE_GEMINI_BASE_URL": self.route["url"], "GEMINI_API_KEY": layout.PLACEHOLDER_KEY}
+        env.update(GEMINI_CLI_NO_RELAUNCH="true", GEMINI_API_HEADERS_TIMEOUT_MS=str(FOREVER_MS))
+        return argv, env
+
+    def briefing(self) -> str:
+        return ""
+
+    def mcp_list(self) -> list[Json]:
+        """Remote servers are in the settings, where they can be given more than ten minutes."""
+        local = [server for server in super().mcp_list() if "command" in server]
+        for variable in (variable for server in local for variable in server["env"]):
+            variable["value"] = variable["value"].replace("$", "\\$")  # or it is expanded once more
+        return local
+
+    async def take_turn(self, message: str, images: list[Json]) -> bool:
+        for retries_left in reversed(range(MAX_RETRIES + 1)):
+            self._retrying = self._used_tool = False
+            try:
+                finished = await super().take_turn(message, images)
+                break
+            except Fault as fault:
+                # It does not retry a reply that is cut off, as one is when the host goes away.
+                if fault.message != CUT_STREAM or not retries_left:
+                    raise
+            self.narrator.retry("the reply broke off")
+            if self._used_tool:  # otherwise it has dropped the message from its history
+                message, images = "Your reply was cut off. Carry on.", []
+        if finished and self._retrying:  # it gives up on broken replies as if all were well
+            raise Fault("model", "the model gave no usable reply")
+        return finished
+
+    def updated(self, update: Json) -> None:
+        kind = update["sessionUpdate"]
+        thought = update["content"].get("text", "") if kind == "agent_thought_chunk" else ""
+        retry = RETRY.fullmatch(thought)
+        if retry or (thought and update.get("_meta", {}).get("retry")):
+            self._retrying = True
+            self.narrator.retry(retry[1] if retry else "the reply broke off")
+            return
+        if kind == "usage_update":
+            self.narrator.end_reply()
+        elif kind in ("agent_message_chunk", "tool_call"):
+            self._retrying = False
+            self._used_tool |= kind == "tool_call"
+        if thought:  # a thought with no heading gets an empty one
+            update = {**update, "content": {"type": "text", "text": thought.removeprefix("****\n")}}
+        super().updated(update)
+
+    def describe(self, call: Json) -> tuple[str, Json]:
+        name = call["toolCallId"].rpartition("__")[0]
+        _, args = super().describe(call)
+        for server in self.mcp_servers:
+            if name.startswith(f"mcp_{server}_"):
+                return mcp_tool_name(server, name[len(f"mcp_{server}_") :]), args
+        return TOOLS.get(name, name or "tool"), args
+
+    def _configure(self, settings: Json) -> None:
+        saved = settings.get("mcpServers", {}).items()
+        kept = {name: s for name, s in saved if not s.get("httpUrl", "").startswith(layout.HOST_URL)}
+        remote = {name: s["url"] for name, s in self.mcp_servers.items() if "url" in s}
+        settings["mcpServers"] = {
+            **kept,
+            **{n: {"httpUrl": url, "timeout": FOREVER_MS} for n, url in remote.items()},
+        }
+        _merge(settings, self._settings())
+
+    def _settings(self) -> Json:
+        return {
+            "general": {
+                "enableAutoUpdate": False,
+                "enableAutoUpdateNotification": False,
+                "sessionRetention": {"enabled": False},
+                "plan": {"enabled": False},
+            },
+            "privacy": {"usageStatisticsEnabled": False},
+            "telemetry": {"enabled": False},
+            "security": {"folderTrust": {"enabled": False}},
+            "context": {"fileName": ["GEMINI.md", "HUTCH.md"]},
+            "model": {"requestTimeoutMs": FOREVER_MS},
+            "tools": {
+                "sandbox": False,
+                "shell": {"enableInteractiveShell": False},
+                "exclude": [
+                    "google_web_search",
+                    "web_fetch",
+                    "ask_user",
+                ],  # the first two run at the provider
+            },
+        }
+
+
+def _merge(saved: Json, wanted: Json) -> None:
+    for name, value in wanted.items():
+        if isinstance(value, dict) and isinstance(saved.get(name), dict):
+            _merge(saved[name], value)
+        elif isinstance(value, list) and isinstance(saved.get(name), list):
+            saved[name] += [item for item in value if item not in saved[name]]
+        else:
+            saved[name] = value
+
+
+ADAPTER = Gemini

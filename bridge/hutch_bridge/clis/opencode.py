@@ -1,0 +1,162 @@
+"""OpenCode, through ACP. A plugin adds what the protocol leaves out: every tool call, and retries."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections.abc import Mapping, Sequence
+
+from hutch_bridge import layout
+from hutch_bridge.clis.acp import Acp
+from hutch_bridge.clis.base import Facts, Json, Surroundings
+from hutch_bridge.clis.narrator import mcp_tool_name
+from hutch_bridge.clis.patches import gate_patch, patch_calls
+from hutch_bridge.clis.prompted import FOREVER_MS, SHARED
+from hutch_bridge.link import Fault
+
+PLUGIN = os.path.join(os.path.dirname(__file__), "opencode.mjs")
+HOME = "~/.config/opencode"
+INSTRUCTIONS = f"{HOME}/hutch.md"
+PLUGIN_KIT = "@opencode-ai/plugin"
+SDKS = {
+    "openai-chat": "@ai-sdk/openai-compatible",
+    "anthropic": "@ai-sdk/anthropic",
+    "openai-responses": "@ai-sdk/openai",
+    "gemini": "@ai-sdk/google",
+}
+DISABLED = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "CLAUDE_CODE")
+
+
+class OpenCode(Acp):
+    facts = Facts(
+        title="OpenCode",
+        package="opencode-ai",
+        program="opencode",
+        version="1.19.5",
+        oldest="1.19.5",
+        node="18.0.0",
+        apis=tuple(SDKS),
+        provider=None,
+        capabilities=SHARED | {"steer", "approval", "before_tool", "set_model", "set_auto_compaction"},
+    )
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self._plugged_in = False
+        self._names: dict[str, str] = {}
+
+    async def prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
+        self.write_file(INSTRUCTIONS, self.config.get("instructions") or "")
+        # Before it loads any plugin, it would install a kit that hutch's has no use for.
+        self.write_file(f"{HOME}/node_modules/.keep", "")
+        self.edit_json(f"{HOME}/package-lock.json", _lock_kit)
+        env = {f"OPENCODE_DISABLE_{name}": "1" for name in DISABLED}
+        env["OPENCODE_CONFIG_CONTENT"] = json.dumps(self._settings())
+        env["HUTCH_HOOK_PORT"] = str(await self.listen_for_hooks())
+        return [f"{layout.BIN}/opencode", "acp"], env
+
+    async def start(self) -> None:
+        await super().start()
+        if self.gated and not self._plugged_in:
+            raise Fault("cli", "OpenCode did not load hutch's plugin, so its tool calls cannot be checked")
+
+    def briefing(self) -> str:
+        return ""
+
+    async def interject(self, message: str) -> bool:
+        if self._prompts:
+            self.send_prompt(message, [])
+        return bool(self._prompts)
+
+    async def answer_hook(self, call: Json) -> Json:
+        if call["kind"] == "loaded":
+            self._plugged_in = True
+            return {"gated": self.gated}
+        own = call["session"] == self.session  # and not a subagent's, which ACP says nothing of
+        if call["kind"] == "call":
+            return await self._gate(call, own)
+        if own and call["kind"] == "retry":
+            self.narrator.retry(call["reason"])
+        elif own:
+            self.narrator.retry_if_unfinished()  # the failed reply's last words came after the news
+        return {}
+
+    async def _gate(self, call: Json, own: bool) -> Json:
+        name, args = self._plain_call(call["tool"], call["args"])
+        if own:
+            # The plugin's word overtakes the reply that led to the call.
+            if call["id"] not in self._names:
+                await asyncio.wait([self.expect(call["id"])], timeout=5)
+            self.narrator.start_tool(call["id"], name, args)
+        if call["tool"] == "apply_patch":
+            return await gate_patch(self, call["id"], call["args"], "patchText")
+        verdict = await self.before_tool(call["id"], name, args)
+        if "args" in verdict and "filePath" in call["args"] and "filePath" not in args:
+            return {"args": {"filePath" if k == "path" else k: v for k, v in verdict["args"].items()}}
+        return verdict
+
+    def updated(self, update: Json) -> None:
+        if update["sessionUpdate"] == "tool_call":  # later titles are descriptions
+            self._names[update["toolCallId"]] = update["title"]
+            self.fulfil(update["toolCallId"])
+        super().updated(update)
+
+    def has_begun(self, call: Json) -> bool:
+        return bool(call["status"] != "pending")
+
+    def describe(self, call: Json) -> tuple[str, Json]:
+        return self._plain_call(self._names.get(call["toolCallId"], "tool"), call.get("rawInput") or {})
+
+    def outcome(self, call: Json) -> tuple[str, bool]:
+        self._names.pop(call["toolCallId"], None)
+        result, failed = super().outcome(call)
+        code = (call.get("rawOutput") or {}).get("metadata", {}).get("exit")
+        return (f"{result}\nExit code {code}", True) if code else (result, failed)
+
+    def _plain_call(self, name: str, args: Json) -> tuple[str, Json]:
+        if name in ("read", "write", "edit"):
+            return name, {"path" if key == "filePath" else key: value for key, value in args.items()}
+        if name == "apply_patch":
+            return patch_calls(args.get("patchText", ""))[0]
+        for server in sorted(self.mcp_servers, key=len, reverse=True):
+            if name.startswith(f"{server}_"):
+                return mcp_tool_name(server, name[len(server) + 1 :]), args
+        return name, args
+
+    def _settings(self) -> Json:
+        model, route = self.config["model"], self.route
+        options = {"baseURL": route["url"], "apiKey": layout.PLACEHOLDER_KEY, "headerTimeout": False}
+        provider: Json = {"options": {**options, "timeout": False}}
+        if route.get("models") or model["provider"] not in ("anthropic", "openai", "google"):
+            provider["npm"] = SDKS[route["api"]]
+        if model.get("id"):
+            traits: Json = (
+                {"modalities": {"input": ["text", "image"], "output": ["text"]}} if "npm" in provider else {}
+            )
+            if window := model.get("context_window"):
+                traits["limit"] = {"context": window, "output": min(32_000, window // 4)}
+            provider["models"] = {model["id"]: traits}
+        return {
+            **({"model": f"{model['provider']}/{model['id']}"} if model.get("id") else {}),
+            **dict.fromkeys(("autoupdate", "snapshot", "lsp", "formatter"), False),
+            "provider": {model["provider"]: provider},
+            "enabled_providers": [model["provider"]],
+            "permission": {"*": "allow", "question": "deny", "websearch": "deny"},
+            "share": "disabled",
+            "agent": {"title": {"disable": True}},
+            "compaction": {"auto": model.get("auto_compaction", True)},
+            "instructions": [self.around.place.path(INSTRUCTIONS)],
+            "skills": {"paths": [layout.SKILLS] if self.config.get("skills") else []},
+            "plugin": [f"file://{PLUGIN}"],
+            "experimental": {"mcp_timeout": FOREVER_MS},
+        }
+
+
+def _lock_kit(lock: Json) -> None:
+    lock.setdefault("packages", {}).setdefault("", {}).setdefault("dependencies", {}).setdefault(
+        PLUGIN_KIT, "*"
+    )
+
+
+ADAPTER = OpenCode

@@ -1,0 +1,35 @@
+"""The patches that OpenAI's models edit files with. One may touch many files, and a rule is about one."""
+
+from __future__ import annotations
+
+import re
+
+from hutch_bridge.clis.base import Json
+from hutch_bridge.clis.prompted import Prompted
+
+HEADING = re.compile(r"^[^\S\n]*\*\*\* (Add File|Update File|Delete File|Move to):(.*)", re.MULTILINE)
+
+
+def patch_calls(patch: str) -> list[tuple[str, Json]]:
+    """The patch as a `write` or an `edit` of each path that it names."""
+    return [
+        ("write" if action == "Add File" else "edit", {"path": path.strip(), "patch": patch})
+        for action, path in HEADING.findall(patch)
+    ] or [("edit", {"path": "", "patch": patch})]
+
+
+async def gate_patch(cli: Prompted, call_id: str, args: Json, key: str) -> Json:
+    """Ask about each file in `args[key]`. If one is blocked, the whole patch is."""
+    patch = args[key]
+    for number, (name, asked) in enumerate(patch_calls(patch)):
+        verdict = await cli.before_tool(
+            f"{call_id}#{number}" if number else call_id, name, {**asked, "patch": patch}
+        )
+        if "block" in verdict:
+            return verdict
+        wanted = {**asked, "patch": patch, **verdict.get("args", {})}
+        heading = rf"(?m)^(\*\*\* [\w ]+:) *{re.escape(asked['path'])} *$"
+        patch = wanted["patch"]
+        if wanted["path"] != asked["path"]:
+            patch = re.sub(heading, r"\1 " + wanted["path"].replace("\\", r"\\"), patch)
+    return {} if patch == args[key] else {"args": {**args, key: patch}}
