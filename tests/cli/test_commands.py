@@ -51,7 +51,7 @@ def test_quick_commands_import_nothing_that_they_do_not_need(hutch, words, unwan
         (["run"], 2, "required: SPEC"),
         (["run", "nope.json", "hi"], 2, "no spec file 'nope.json'"),
         (["run", "agent.json"], 2, "the prompt is empty"),
-        (["run", "agent.json", "hi", "--image", "nope.png"], 1, "nope.png"),
+        (["run", "agent.json", "hi", "--attach", "nope.png"], 1, "nope.png"),
         (["run", "agent.json", "hi", "--allow", "not a host"], 2, "cannot allow"),
         (["logs", "nope"], 1, "no sandbox is named 'nope'"),
         (["cp", "a", "b"], 2, "SANDBOX:PATH"),

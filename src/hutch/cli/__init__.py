@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
+import signal
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 
 from hutch import envfile
 from hutch.cli.arguments import Command
@@ -79,13 +81,14 @@ def _dispatch(words: list[str]) -> int:
 
         out.line(f"hutch {version('hutch')}")
         return 0
-    command = _load(name)
-    arguments = command.parse(name, words[1:])
-    envfile.use(".env")
-    if getattr(arguments, "detach", False):
-        from hutch.cli import background
+    with _starting_up():
+        command = _load(name)
+        arguments = command.parse(name, words[1:])
+        if getattr(arguments, "detach", False):
+            from hutch.cli import background
 
-        background.split()
+            background.split()
+    envfile.use(".env")
     result = command.function(arguments)
     if isinstance(result, Coroutine):
         from hutch.cli import interrupts
@@ -103,14 +106,24 @@ def _load(name: str) -> Command:
         guess = f" did you mean {near}?" if near else ""
         raise UsageError(f"{name!r} is not a command;{guess} `hutch --help` lists them")
     module, _, function = _TARGETS[name].partition(":")
+    command: Command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+    return command
+
+
+@contextlib.contextmanager
+def _starting_up() -> Iterator[None]:
+    # There is nothing to clear up yet, and an import can swallow a KeyboardInterrupt.
+    handler = signal.getsignal(signal.SIGINT)
+    if handler != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     # What imports make lives as long as the process, so searching it for garbage only costs time.
     gc.disable()
     try:
-        command: Command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+        yield
     finally:
         gc.freeze()
         gc.enable()
-    return command
+        signal.signal(signal.SIGINT, handler)
 
 
 def _show_commands() -> None:

@@ -10,10 +10,10 @@ from argparse import Namespace
 
 from hutch.agent import approvals
 from hutch.cli.arguments import JSON, SANDBOX, Argument, flag, takes
-from hutch.cli.screen import BOLD, DIM, err, out
+from hutch.cli.screen import BOLD, DIM, err, out, report
 from hutch.cli.views import as_json, show_request
 from hutch.cli.wording import program
-from hutch.errors import NotFoundError, UsageError
+from hutch.errors import HutchError, NotFoundError, UsageError
 from hutch.events import ApprovalRequest, Event
 from hutch.ledger import open_ledger
 
@@ -81,7 +81,7 @@ class Asker:
 
     def take(self, event: Event) -> None:
         if event.type == "approval_request":
-            self._questions[event.approval_id] = asyncio.create_task(self._ask(event))
+            self._questions[event.approval_id] = asyncio.create_task(self._see_to(event))
         elif event.type == "approval_decision" and event.approval_id in self._questions:
             self._questions.pop(event.approval_id).cancel()
         self._newest = event.approval_id if event.type == "approval_request" else ""
@@ -91,6 +91,12 @@ class Asker:
         for question in questions:
             question.cancel()
         await asyncio.gather(*questions, return_exceptions=True)
+
+    async def _see_to(self, request: ApprovalRequest) -> None:
+        try:
+            await self._ask(request)
+        except (HutchError, OSError) as error:
+            report(error, "the call still waits for `hutch approve` or `hutch deny`, because: ")
 
     async def _ask(self, request: ApprovalRequest) -> None:
         name = request.approval_id

@@ -13,8 +13,10 @@ from hutch.cli.screen import YELLOW, err
 T = TypeVar("T")
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# A second signal would cut the clearing up short, so it counts only once that seems to be stuck.
+GRACE = 5
 
-_received: list[int] = []
+_received: list[tuple[int, float]] = []
 
 
 class _Warnings(logging.Handler):
@@ -29,9 +31,11 @@ def run(work: Coroutine[Any, Any, T]) -> T | int:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
 
         def interrupt(number: int) -> None:
-            _received.append(number)
             err.note_echo()
-            task.cancel()
+            now = loop.time()
+            if not _received or now - _received[0][1] > GRACE:
+                task.cancel()
+            _received.append((number, now))
 
         for number in SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -39,7 +43,7 @@ def run(work: Coroutine[Any, Any, T]) -> T | int:
         try:
             return await task
         except asyncio.CancelledError:
-            return 128 + (_received[-1] if _received else signal.SIGINT)
+            return 128 + (_received[-1][0] if _received else signal.SIGINT)
 
     logging.getLogger().addHandler(_Warnings(logging.WARNING))
     return asyncio.run(watched())
@@ -47,7 +51,7 @@ def run(work: Coroutine[Any, Any, T]) -> T | int:
 
 def terminated() -> bool:
     """Whether the process was told to go away. Ctrl-C, by contrast, means that the work should end."""
-    return any(number != signal.SIGINT for number in _received)
+    return any(number != signal.SIGINT for number, _ in _received)
 
 
 def carry_on() -> None:

@@ -29,6 +29,7 @@ async def ls(args: Namespace) -> None:
         out.write(*(f"{info.id}\n" for info in found if info.state != "untracked"))
     elif found:
         titles = heading("ID", "NAME", "STATE", "ACTIVE", "TOKENS", "COST", "KEY")
+        found.sort(key=lambda info: info.state == "untracked")
         out.table([titles, *map(_row, found)])
     else:
         err.line("There are no sandboxes. `hutch run` makes one.")

@@ -22,7 +22,7 @@ from hutch.turn import Turn
 
 TURN = (
     Argument("prompt", metavar="PROMPT", nargs="?", help="the task; - reads it from standard input"),
-    Argument("--image", metavar="FILE", action="append", default=[], help="attach a picture to the prompt"),
+    Argument("--attach", metavar="FILE", action="append", default=[], help="a picture to go with the prompt"),
     Argument("--until", metavar="COMMAND", help="go on in rounds until this passes in the sandbox"),
     Argument("--max-rounds", metavar="N", type=int, help=f"for --until; default: {MAX_ROUNDS}"),
     flag("-d", "--detach", help="print the sandbox's id, and go on in the background"),
@@ -55,7 +55,7 @@ async def resume(args: Namespace) -> int:
     if args.prompt is not None:
         prompt = await _read_prompt(args.prompt, args)
         return await _carry_out(await starting.resume(args.sandbox, args), prompt, args)
-    _refuse(args, "needs a prompt", "image", "until", "max_rounds", "budget")
+    _refuse(args, "needs a prompt", "attach", "until", "max_rounds", "budget")
     if args.all:
         _refuse(args, "is for one sandbox, not --all", "model", "allow", "total_budget", "takeover")
         return await _resume_all(args)
@@ -85,7 +85,7 @@ async def _carry_out(started: starting.Started, prompt: str | None, args: Namesp
 
 def _ask(agent: Agent, prompt: str, args: Namespace) -> Turn | Pursuit:
     if args.until is None:
-        return agent.prompt(prompt, images=args.image, budget=args.budget)
+        return agent.prompt(prompt, images=args.attach, budget=args.budget)
     rounds = MAX_ROUNDS if args.max_rounds is None else args.max_rounds
     return agent.pursue(prompt, until=args.until, max_rounds=rounds, budget=args.budget)
 
@@ -127,7 +127,7 @@ async def _read_prompt(given: str, args: Namespace) -> str:
     if args.until is None:
         _refuse(args, "needs --until", "max_rounds")
     else:
-        _refuse(args, "cannot go with --until", "image")
+        _refuse(args, "cannot go with --until", "attach")
     if given == "-":
         content = bytearray()
         while len(content) <= MAX_MESSAGE and (chunk := await in_thread(lambda: os.read(0, 1 << 20))):
@@ -136,7 +136,7 @@ async def _read_prompt(given: str, args: Namespace) -> str:
     if not given.strip():
         raise UsageError("the prompt is empty; give it as an argument, or on standard input")
     check_message(given)
-    encode_images(args.image)
+    encode_images(args.attach)
     return given
 
 
