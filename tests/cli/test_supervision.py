@@ -2,7 +2,7 @@
 
 import re
 
-from hutch.testing import Shell
+from hutch.testing import Shell, ToolCall
 
 
 def test_the_terminal_shows_the_whole_call_and_asks(hutch, model, spec):
@@ -59,3 +59,12 @@ def test_a_budget_that_cannot_be_enforced_leaves_no_sandbox(hutch):
     assert "no price is known" in hutch("run", "agent.json", "go", "--budget", "2.50", code=2).stderr
     assert not hutch.sandboxes()
     assert "tokens" in hutch("run", "agent.json", "go", "--budget", "tokns=5", code=2).stderr
+
+
+def test_a_sub_agents_calls_are_shown_under_its_name(hutch, model, spec):
+    hutch.write_spec(spec, "child.json")
+    hutch.write_spec({**spec, "agents": {"checker": "child.json"}})
+    model.play(ToolCall("checker", {"task": "look around"}), Shell("ls /"), "All well.", "Checked.")
+    done = hutch("run", "agent.json", "go")
+    assert "● checker look around\n  ↳ checker: bash ls /\n  │ All well." in done.stderr
+    assert done.stdout == "Checked.\n"

@@ -15,7 +15,7 @@ View = Callable[[Event], None]
 RESULT_LINES = 5
 CALL_LINES = 8
 # The argument that says most about a call, under the names that CLIs give it.
-SUBJECTS = ("command", "cmd", "pattern", "path", "file_path", "filePath", "url", "query", "prompt", "message")
+SUBJECTS = ("command", "cmd", "pattern", "path", "file_path", "filePath", "url", "query", "prompt", "task")
 
 
 def as_json(event: Event) -> None:
