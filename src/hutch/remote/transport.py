@@ -1,0 +1,118 @@
+"""Requests and event streams that outlast a server's restart."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+import httpx
+from pydantic import ValidationError
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from hutch import office
+from hutch.errors import HutchError, NotFoundError, from_code
+from hutch.events import EVENT, Event
+from hutch.remote.shapes import ErrorView
+
+# The server writes to a quiet stream every 15 seconds, so a longer silence is a dead connection.
+SILENCE = 60
+
+
+class ServerError(HutchError):
+    """The server refused the caller, or failed. `status` is the HTTP status, if it answered."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ServerUnreachableError(ServerError):
+    """The server does not answer, or is shutting down."""
+
+
+class Transport:
+    def __init__(self, url: httpx.URL, headers: dict[str, str], patience: float) -> None:
+        self._patience = patience
+        self._http = httpx.AsyncClient(
+            base_url=url,
+            headers=headers,
+            timeout=httpx.Timeout(None, connect=10),  # a first build can take any time
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+            **office.httpx_options(),
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def send(self, method: str, path: str, *, persist: bool = False, **request: Any) -> httpx.Response:
+        """With `persist`, try until the server is back. That is for requests that are safe to repeat."""
+
+        async def once() -> httpx.Response:
+            with self._translated():
+                return await _checked(await self._http.request(method, f"v1/{path}", **request))
+
+        response: httpx.Response = await (self._retrying()(once) if persist else once())
+        return response
+
+    async def events(self, path: str, after: int, follow: bool) -> AsyncGenerator[Event, None]:
+        """Each event once and in order, however often the connection drops."""
+
+        async def connect() -> httpx.Response:
+            query = {"after": after, "follow": follow}
+            request = self._http.build_request("GET", f"v1/{path}", params=query, timeout=SILENCE)
+            with self._translated():
+                return await _checked(await self._http.send(request, stream=True))
+
+        while True:
+            response: httpx.Response = await self._retrying()(connect)
+            async with contextlib.aclosing(response):
+                with contextlib.suppress(httpx.TransportError):
+                    data = ""
+                    async for line in response.aiter_lines():
+                        if line == "event: end":
+                            return
+                        # Only the blank line shows that the data before it is whole.
+                        if data and not line:
+                            event = EVENT.validate_json(data)
+                            after = event.seq
+                            yield event
+                        data = line[6:] if line.startswith("data: ") else ""
+            await asyncio.sleep(0.1)  # a server that keeps hanging up must not be hammered
+
+    def _retrying(self) -> AsyncRetrying:
+        return AsyncRetrying(
+            retry=retry_if_exception_type(ServerUnreachableError),
+            wait=wait_exponential(0.05, max=1),
+            stop=stop_after_delay(self._patience),
+            reraise=True,
+        )
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TransportError as error:
+            where = self._http.base_url.netloc.decode()
+            raise ServerUnreachableError(f"the server at {where} does not answer: {error!r}") from None
+
+
+async def _checked(response: httpx.Response) -> httpx.Response:
+    status = response.status_code
+    if response.is_success:
+        return response
+    if status in (502, 503, 504):
+        await response.aclose()
+        raise ServerUnreachableError(f"the server is away: HTTP {status}", status)
+    try:
+        error = ErrorView.model_validate_json(await response.aread()).error
+    except ValidationError:
+        raise ServerError(f"the answer is not from a hutch server: HTTP {status}", status) from None
+    if error.code == "not_found":
+        raise NotFoundError(error.message)
+    if error.code == "no_file":
+        raise FileNotFoundError(error.message)
+    if error.code in ("unauthorized", "forbidden", "limit", "internal"):
+        raise ServerError(error.message, status)
+    raise from_code(error.code, error.message, error.status)

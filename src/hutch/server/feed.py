@@ -1,0 +1,85 @@
+"""A sandbox's log, for any number of readers. Each has its own cursor, and nothing is queued for any."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator
+from itertools import islice
+
+from hutch.agent.front import Agent
+from hutch.errors import NotFoundError
+from hutch.ledger import open_ledger
+from hutch.server.refusals import public_event
+
+RECENT_BYTES = 256 * 1024
+POLL_INTERVAL = 0.5  # for a sandbox that another process may be running
+HEARTBEAT = 15.0
+
+Batch = list[tuple[int, str]]  # `seq` and JSON
+
+
+class Feed:
+    """A reader that keeps up is served from memory, and one that does not from the ledger."""
+
+    def __init__(self, sandbox: str) -> None:
+        self._sandbox = sandbox
+        self._recent: deque[tuple[int, str]] = deque()
+        self._size = 0
+        self._last: int | None = None  # the newest `seq`, while this process runs the agent
+        self._changed = asyncio.Event()
+
+    async def relay(self, agent: Agent) -> None:
+        """Pass on the agent's events as they come, until it is let go of."""
+        self._last = (await open_ledger().find(self._sandbox)).last_seq
+        self._wake()
+        try:
+            async for event in agent.events(self._last, follow=True):
+                body = public_event(event.model_dump_json())
+                self._recent.append((event.seq, body))
+                self._last, self._size = event.seq, self._size + len(body)
+                while self._size > RECENT_BYTES and len(self._recent) > 1:
+                    self._size -= len(self._recent.popleft()[1])
+                self._wake()
+        finally:
+            self._recent.clear()
+            self._last, self._size = None, 0
+            self._wake()
+
+    async def read(self, after: int, *, follow: bool = True) -> AsyncGenerator[Batch, None]:
+        """Batches, with an empty one now and then in a silence. Following ends when the sandbox is closed."""
+        clock = asyncio.get_running_loop().time
+        beat = clock() + HEARTBEAT
+        while True:
+            changed = self._changed
+            batch, closed = await self._next(after) if follow else await self._stored(after)
+            if batch or clock() >= beat:
+                after = batch[-1][0] if batch else after
+                yield batch
+                beat = clock() + HEARTBEAT
+            if batch:
+                continue
+            if closed or not follow:
+                return
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(clock() + POLL_INTERVAL if self._last is None else beat):
+                    await changed.wait()
+
+    async def _next(self, after: int) -> tuple[Batch, bool]:
+        if self._last is None or self._last - after > len(self._recent):
+            return await self._stored(after)
+        return list(islice(reversed(self._recent), max(self._last - after, 0)))[::-1], False
+
+    async def _stored(self, after: int) -> tuple[Batch, bool]:
+        ledger = open_ledger()
+        try:
+            row = await ledger.find(self._sandbox)
+        except NotFoundError:
+            return [], True
+        page = await ledger.events(row.id, after) if row.last_seq > after else []
+        return [(seq, public_event(body)) for seq, body in page], row.status == "closed"
+
+    def _wake(self) -> None:
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()

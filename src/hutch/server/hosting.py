@@ -1,0 +1,50 @@
+"""Running an application under uvicorn, as one task among others."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from hutch.server.app import Server
+from hutch.threads import finish
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's."""
+        yield
+
+
+async def run(
+    server: Server, listener: socket.socket, on_ready: Callable[[], object], *, within: ASGIApp | None = None
+) -> None:
+    """Serve until cancelled; then detach, and return. `within` is an application that mounts `server`."""
+    # asyncio turns Nagle's delay off only for listeners of its own making.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(
+        within or server,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="websockets-sansio",
+        ws_max_size=4096,  # clients have nothing to say
+        ws_per_message_deflate=False,
+        timeout_graceful_shutdown=2,
+    )
+    web = _Uvicorn(config)
+    async with server.lifespan():
+        serving = asyncio.create_task(web.serve([listener]))
+        try:
+            on_ready()
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.shield(serving)
+        finally:
+            web.should_exit = True
+            await finish(asyncio.gather(server.close(), serving))

@@ -1,0 +1,75 @@
+"""The OpenAPI document, made from the table of operations."""
+
+from __future__ import annotations
+
+import functools
+import re
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import JsonSchemaMode
+
+from hutch.events import EVENT
+from hutch.remote.shapes import Body, ErrorView
+from hutch.server.calls import Operation
+from hutch.server.operations import OPERATIONS, stream_events
+
+Json = dict[str, Any]
+
+
+@functools.cache
+def document() -> Json:
+    operations = [operation for operation in OPERATIONS if operation.method != "WEBSOCKET"]
+    bodies = {o.body for o in operations if isinstance(o.body, type) and issubclass(o.body, Body)}
+    replies = {ErrorView, *(o.reply for o in operations if o.reply and not isinstance(o.reply, str))}
+    inputs: list[tuple[Any, JsonSchemaMode, TypeAdapter[Any]]] = [("event", "validation", EVENT)]
+    inputs += [(kind, "validation", TypeAdapter(kind)) for kind in bodies | replies]
+    for _, _, adapter in inputs:
+        adapter.rebuild()
+    found, shared = TypeAdapter.json_schemas(inputs, ref_template="#/components/schemas/{model}")
+    schemas = {kind: schema for (kind, _), schema in found.items()}
+    paths: Json = {}
+    for operation in operations:
+        paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "hutch", "version": version("hutch")},
+        "servers": [{"url": "."}],
+        "security": [{"token": []}],
+        "paths": paths,
+        "components": {
+            "schemas": {**shared["$defs"], "Event": schemas["event"]},
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
+    def content(kind: Any) -> Json:
+        if isinstance(kind, str):
+            return {"content": {kind: {}}}
+        # AG-UI's input is that protocol's to describe.
+        return {"content": {"application/json": {"schema": schemas.get(kind, {"type": "object"})}}}
+
+    parameters = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", operation.path)
+    ]
+    query = operation.query.model_json_schema() if operation.query else {"properties": {}}
+    parameters += [
+        {"name": name, "in": "query", "required": name in query.get("required", ()), "schema": schema}
+        for name, schema in query["properties"].items()
+    ]
+    said = "Each `data` is an `Event`." if operation.handler is stream_events else "Done."
+    success = {"200": {"description": said, **content(operation.reply)}} if operation.reply else {}
+    return {
+        "operationId": operation.handler.__name__,
+        "description": operation.handler.__doc__,
+        "parameters": parameters,
+        **({"requestBody": {"required": True, **content(operation.body)}} if operation.body else {}),
+        "responses": {
+            **(success or {"204": {"description": said}}),
+            "default": {"description": "Refused or failed.", **content(ErrorView)},
+        },
+    }

@@ -1,0 +1,215 @@
+"""The API. Each handler hands over to `Agent`; its docstring is its description in the OpenAPI document."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Iterator
+from pathlib import PurePosixPath
+
+from ag_ui.core import RunAgentInput
+from pydantic import ValidationError
+from starlette.responses import Response, StreamingResponse
+
+from hutch import inventory
+from hutch.agent import approvals, housekeeping, work
+from hutch.agent.checkpoints import list_checkpoints
+from hutch.errors import UsageError
+from hutch.events import ApprovalRequest
+from hutch.ledger import open_ledger
+from hutch.link import translated
+from hutch.remote import shapes
+from hutch.remote.shapes import CheckpointView, SandboxView, SpecView, TurnView
+from hutch.server import agui
+from hutch.server.calls import Call, Operation
+from hutch.server.fleet import Tag
+from hutch.server.refusals import file_refusal, invalid, no_such
+from hutch.server.streams import Batches, EventSocket, EventStream, as_sse
+
+BYTES = "application/octet-stream"
+SSE = "text/event-stream"
+# What comes from a sandbox is only ever saved, never shown, by a browser.
+DOWNLOAD = {"Content-Disposition": "attachment"}
+
+
+async def list_specs(call: Call) -> list[SpecView]:
+    """The specs that the caller can make a sandbox from."""
+    specs = call.fleet.specs.values()
+    return [SpecView.model_validate(spec) for spec in specs if await call.may("create", spec.name)]
+
+
+async def list_sandboxes(call: Call) -> list[SandboxView]:
+    """The caller's sandboxes that are not closed, newest first."""
+    found = await inventory.list_sandboxes()
+    return [await _view(info, tag) for info in found if (tag := await call.visible(info.key, info.id))]
+
+
+async def create_sandbox(call: Call, body: shapes.NewSandbox) -> SandboxView:
+    """Start a sandbox, building what is not cached. It answers once the agent is ready."""
+    await call.open(body.spec, body.key)
+    return await get_sandbox(call)
+
+
+async def get_sandbox(call: Call) -> SandboxView:
+    """One sandbox, even a closed one."""
+    for info in await inventory.list_sandboxes(closed=call.row.status == "closed"):
+        if info.id == call.row.id:
+            return await _view(info, call.tag)
+    raise no_such("sandbox")
+
+
+async def close_sandbox(call: Call) -> None:
+    """Abort any turn and delete the sandbox. Its log, and any unapplied work, are kept."""
+    state = (await get_sandbox(call)).state
+    if state == "missing" and not call.row.owner:  # with no container, it cannot be resumed to be closed
+        await housekeeping.remove(call.row.id)
+    elif state != "closed":
+        await call.fleet.dismiss(call.tag, await call.agent())
+
+
+async def prompt(call: Call, body: shapes.Prompt) -> TurnView:
+    """Start a turn, or queue it. It answers once the turn is stored, from when no crash can lose it."""
+    turn = (await call.agent()).prompt(
+        body.message,
+        images=body.images,
+        streaming_behavior=body.streaming_behavior,
+        idempotency_key=body.idempotency_key,
+    )
+    receipt = await turn.accepted()
+    result = shapes.ResultView.model_validate(await turn) if body.wait else None
+    return TurnView(**dataclasses.asdict(receipt), result=result)
+
+
+async def steer(call: Call, body: shapes.Message) -> TurnView:
+    """Deliver a message after the tools that are running now. On an idle agent, it starts a turn."""
+    return await prompt(call, shapes.Prompt(message=body.message, streaming_behavior="steer"))
+
+
+async def abort(call: Call) -> None:
+    """End the running turn and any that are queued."""
+    await (await call.agent()).abort()
+
+
+async def stream_events(call: Call, cursor: shapes.Cursor) -> EventStream:
+    """The log, as server-sent events whose `id` is the `seq`. An event named `end` says that it is over."""
+    return EventStream(as_sse(_read(call, cursor)), call.fleet.closing)
+
+
+async def socket_events(call: Call, cursor: shapes.Cursor) -> EventSocket:
+    return EventSocket(_read(call, cursor), call.fleet.closing)
+
+
+async def list_approvals(call: Call) -> list[ApprovalRequest]:
+    """The tool calls that wait for a decision."""
+    return await approvals.pending(call.row.id)
+
+
+async def decide(call: Call, body: shapes.Decision) -> None:
+    """Allow or deny a tool call that waits."""
+    agent = await call.agent()
+    await agent.decide(body.approval_id, body.allow, always=body.always, reason=body.reason, by=call.name)
+
+
+async def get_checkpoints(call: Call) -> list[CheckpointView]:
+    """The sandbox's checkpoints, oldest first."""
+    return [CheckpointView.model_validate(one) for one in await list_checkpoints(open_ledger(), call.row.id)]
+
+
+async def checkpoint(call: Call, body: shapes.NewCheckpoint) -> CheckpointView:
+    """Save the whole file system and the conversation."""
+    return CheckpointView.model_validate(await (await call.agent()).checkpoint(body.label))
+
+
+async def branch(call: Call, body: shapes.Branch) -> SandboxView:
+    """Make a new, independent sandbox from a checkpoint, or from now."""
+    parent, tag = await call.agent(), call.fleet.new_tag(call.tag.spec, call.user, body.key)
+    async with call.fleet.open(tag, lambda: parent.branch(body.checkpoint, key=str(tag))) as agent:
+        await call.enter(agent.sandbox_id, "read")
+    return await get_sandbox(call)
+
+
+async def rewind(call: Call, body: shapes.Rewind) -> CheckpointView:
+    """Abort any turn and go back to a checkpoint. It answers with a new one, of what was left behind."""
+    return CheckpointView.model_validate(await (await call.agent()).rewind(body.checkpoint, body.message))
+
+
+async def diff(call: Call) -> Response:
+    """What has changed in the workspace, as a git patch."""
+    return Response(await work.diff(call.row.id), headers=DOWNLOAD, media_type=BYTES)
+
+
+async def read_file(call: Call, query: shapes.FilePath) -> Response:
+    """A file's content."""
+    with _file(query.path) as path, translated():
+        channel = await (await call.agent()).sandbox.open("read", {"path": path})
+        chunks = aiter(call.exits.enter_context(channel).chunks())
+        first = await anext(chunks, b"")
+
+    async def content() -> AsyncIterator[bytes]:
+        yield first
+        with translated():
+            async for chunk in chunks:
+                yield chunk
+
+    return StreamingResponse(content(), headers=DOWNLOAD, media_type=BYTES)
+
+
+async def write_file(call: Call, query: shapes.FilePath, content: bytes) -> None:
+    """Create or replace a file, and make its folders."""
+    with _file(query.path) as path:
+        await (await call.agent()).sandbox.write_file(path, content)
+
+
+def _read(call: Call, cursor: shapes.Cursor) -> Batches:
+    after = cursor.after
+    if seen := call.request.headers.get("last-event-id"):
+        try:
+            after = shapes.Cursor.model_validate({"after": seen}).after
+        except ValidationError as error:
+            raise invalid(error) from None
+    elif cursor.tail is not None:
+        after = max(after, call.row.last_seq - cursor.tail)
+    return call.fleet.feed(call.row.id).read(after, follow=cursor.follow)
+
+
+async def _view(info: inventory.SandboxInfo, tag: Tag) -> SandboxView:
+    waiting = await approvals.pending(info.id) if info.state in ("working", "parked") else []
+    own = {"spec": tag.spec, "key": tag.chosen_key, "approvals": len(waiting)}
+    return SandboxView.model_validate(dataclasses.asdict(info) | own)
+
+
+@contextlib.contextmanager
+def _file(path: str) -> Iterator[str]:
+    if path.startswith("/") or ".." in PurePosixPath(path).parts or "\0" in path:
+        raise UsageError("a path is relative to the working directory, and has no `..` in it")
+    try:
+        yield f"./{path}"
+    except OSError as error:
+        raise file_refusal(error, path) from None
+
+
+ONE = "/v1/sandboxes/{id}"
+OPERATIONS = [
+    Operation("GET", "/v1/specs", list_specs, reply=list[SpecView]),
+    Operation("GET", "/v1/sandboxes", list_sandboxes, reply=list[SandboxView]),
+    Operation("POST", "/v1/sandboxes", create_sandbox, body=shapes.NewSandbox, reply=SandboxView),
+    Operation("GET", ONE, get_sandbox, reply=SandboxView),
+    Operation("DELETE", ONE, close_sandbox, "delete"),
+    Operation("POST", f"{ONE}/turns", prompt, "prompt", body=shapes.Prompt, reply=TurnView),
+    Operation("POST", f"{ONE}/steer", steer, "prompt", body=shapes.Message, reply=TurnView),
+    Operation("POST", f"{ONE}/abort", abort, "prompt"),
+    Operation("GET", f"{ONE}/events", stream_events, query=shapes.Cursor, reply=SSE),
+    Operation("WEBSOCKET", f"{ONE}/events", socket_events, query=shapes.Cursor),
+    Operation("GET", f"{ONE}/approvals", list_approvals, reply=list[ApprovalRequest]),
+    Operation("POST", f"{ONE}/approvals", decide, "decide", body=shapes.Decision),
+    Operation("GET", f"{ONE}/checkpoints", get_checkpoints, reply=list[CheckpointView]),
+    Operation(
+        "POST", f"{ONE}/checkpoints", checkpoint, "rewind", body=shapes.NewCheckpoint, reply=CheckpointView
+    ),
+    Operation("POST", f"{ONE}/branches", branch, "create", body=shapes.Branch, reply=SandboxView),
+    Operation("POST", f"{ONE}/rewind", rewind, "rewind", body=shapes.Rewind, reply=CheckpointView),
+    Operation("GET", f"{ONE}/diff", diff, "files", reply=BYTES),
+    Operation("GET", f"{ONE}/files", read_file, "files", query=shapes.FilePath, reply=BYTES),
+    Operation("PUT", f"{ONE}/files", write_file, "files", query=shapes.FilePath, body=BYTES),
+    Operation("POST", "/v1/ag-ui/{spec}", agui.run, body=RunAgentInput, reply=SSE),
+]

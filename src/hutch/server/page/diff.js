@@ -1,0 +1,47 @@
+import { el, revealed } from "./dom.js";
+
+const OPEN_LINES = 2000; // files stay folded once this many lines are on show
+const MAX_LINES = 20000;
+const KINDS = { "+": "added", "-": "removed", "@": "hunk" };
+
+/** A git patch, as one folding block for each file. */
+export function drawDiff(patch) {
+  const root = el("div", "files");
+  if (!patch) root.append(el("p", "empty", "Nothing in the workspace has changed."));
+  let shown = 0;
+  for (const part of patch.split(/(?<=\n)(?=diff --git )/).filter(Boolean)) {
+    const lines = part.replace(/\r?\n$/, "").split(/\r?\n/);
+    const start = lines.findIndex((line) => line.startsWith("@@"));
+    const hunks = start < 0 ? [] : lines.slice(start);
+    const head = start < 0 ? lines.slice(0, 8) : lines.slice(0, start);
+    const count = (sign) => hunks.filter((line) => line[0] === sign).length;
+    const change = head.map((line) => line.match(/^(new file|deleted|rename|GIT binary|new mode)/)?.[1]);
+    const summary = el(
+      "summary",
+      "",
+      el("code", "", revealed(head[0].replace(/^diff --git .* ("?)b\//, "$1"))),
+      el("span", "change", [...new Set(change.filter(Boolean))].join(", ").replace("GIT ", "")),
+      el("span", "plus", `+${count("+")}`),
+      el("span", "minus", `−${count("-")}`),
+    );
+    const file = el("details", "file", summary);
+    const fill = () => file.childElementCount === 1 && hunks.length && file.append(drawHunks(hunks));
+    file.ontoggle = fill;
+    file.open = (shown += hunks.length) <= OPEN_LINES;
+    if (file.open) fill();
+    root.append(file);
+  }
+  return root;
+}
+
+function drawHunks(lines) {
+  const block = el("div", "lines");
+  let number = 0;
+  for (const line of lines.slice(0, MAX_LINES)) {
+    const row = block.appendChild(el("div", KINDS[line[0]], revealed(line)));
+    if (line[0] === "@") number = Number(line.match(/\+(\d+)/)?.[1]);
+    else if (line[0] === "+" || line[0] === " ") row.dataset.line = number++;
+  }
+  if (lines.length > MAX_LINES) block.append(el("div", "hunk", `${lines.length - MAX_LINES} more lines`));
+  return block;
+}

@@ -1,0 +1,106 @@
+"""Replies that go on: server-sent events, and WebSocket messages."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Coroutine
+from typing import Any
+
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from hutch.server.feed import Batch
+
+PROTOCOL = "hutch"
+RESTARTING = 1012
+Batches = AsyncGenerator[Batch, None]
+
+
+class EventStream(StreamingResponse):
+    """It ends when its text does, when the reader leaves, or when the server closes."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, text: AsyncGenerator[str, None], closing: asyncio.Event) -> None:
+        super().__init__(text, headers={"X-Accel-Buffering": "no"})
+        self._text = text
+        self._closing = closing
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write() -> None:
+            async with contextlib.aclosing(self._text) as texts:
+                async for text in texts:
+                    await send({"type": "http.response.body", "body": _encode(text), "more_body": True})
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await _first_of(write(), self.listen_for_disconnect(receive), self._closing.wait())
+        await send({"type": "http.response.body"})
+
+
+class EventSocket:
+    """Each message is a JSON array of events. It is closed with 1000 if the log has ended, else with 1012."""
+
+    def __init__(self, batches: Batches, closing: asyncio.Event) -> None:
+        self._batches = batches
+        self._closing = closing
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        socket = WebSocket(scope, receive, send)
+
+        async def write() -> None:
+            async with contextlib.aclosing(self._batches) as batches:
+                async for batch in batches:
+                    for part in _parts(batch):
+                        await socket.send_text(f"[{','.join(part)}]")
+
+        async def listen() -> None:
+            while (message := await socket.receive())["type"] != "websocket.disconnect":
+                pass
+            raise WebSocketDisconnect(message.get("code", 1006))
+
+        await socket.accept(PROTOCOL if PROTOCOL in scope.get("subprotocols", ()) else None)
+        with contextlib.suppress(WebSocketDisconnect):
+            await _first_of(write(), listen(), self._closing.wait())
+            await socket.close(RESTARTING if self._closing.is_set() else 1000)
+
+
+async def as_sse(batches: Batches) -> AsyncGenerator[str, None]:
+    async with contextlib.aclosing(batches):
+        yield "retry: 1000\n\n"
+        async for batch in batches:
+            yield "".join([f"id: {seq}\ndata: {body}\n\n" for seq, body in batch]) or ":\n\n"
+    yield "event: end\ndata: {}\n\n"
+
+
+def _encode(text: str) -> bytes:
+    # Some clients end a line at these too. They occur only in JSON strings, where an escape means the same.
+    for separator in "\x85\u2028\u2029":
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return text.encode()
+
+
+def _parts(batch: Batch) -> list[list[str]]:
+    """Many clients refuse a message over 1 MiB, so only a single event makes one that large."""
+    parts: list[list[str]] = []
+    room = 0
+    for _, body in batch:
+        if len(body) > room:
+            parts.append([])
+            room = 200_000
+        parts[-1].append(body)
+        room -= len(body)
+    return parts
+
+
+async def _first_of(*work: Coroutine[Any, Any, object]) -> None:
+    tasks = [asyncio.create_task(one) for one in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
