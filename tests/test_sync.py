@@ -24,9 +24,9 @@ TWINS = [
 
 @pytest.mark.parametrize(("original", "twin"), TWINS, ids=lambda kind: kind.__name__)
 def test_it_offers_every_public_name_with_the_same_signature(original, twin):
-    public = {name for name in vars(original) if not name.startswith("_")} - {"open"} | (
-        {"open"} & set(vars(twin))
-    )
+    public = {name for name in vars(original) if not name.startswith("_")}
+    if original is hutch.Sandbox:
+        public.remove("open")  # for hutch's own modules
     assert public <= set(vars(twin))
     for name in public:
         if callable(getattr(original, name)):

@@ -70,16 +70,9 @@ async def test_a_server_of_ones_own_can_serve_any_model(pi, pi_model):
 
 
 async def test_model_and_thinking_settings_reach_the_provider(spec, model):
-    spec |= {
-        "provider": "anthropic",
-        "model": "claude-sonnet-4-5",
-        "thinking": "none",
-        "autoCompaction": False,
-    }
+    spec |= {"provider": "anthropic", "model": "claude-haiku-4-5", "thinking": "none"}
     async with Agent.load(spec) as agent:
-        assert (await say(agent, model, "Hello")).body.get("thinking", {"type": "disabled"})[
-            "type"
-        ] == "disabled"
+        assert (await say(agent, model, "Hello")).body["thinking"]["type"] == "disabled"
         assert agent.usage.cost_usd > 0
         assert await agent.set_thinking_level("high") == "high"
         assert (await say(agent, model, "Hello")).body["thinking"]["type"] != "disabled"

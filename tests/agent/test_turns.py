@@ -154,8 +154,8 @@ async def test_a_cli_that_exits_fails_the_turn_and_a_banner_or_a_huge_result_doe
         """import { writeSync } from "node:fs";
 export default (pi) => {
   writeSync(1, "Welcome, user!\\n");
-  const add = (name, execute) =>
-    pi.registerTool({ name, label: name, description: name, parameters: { type: "object", properties: {} }, execute });
+  const parameters = { type: "object", properties: {} };
+  const add = (name, execute) => pi.registerTool({ name, description: name, parameters, execute });
   const text = (text) => ({ content: [{ type: "text", text }], details: {} });
   add("quit", async () => { writeSync(2, "last words\\n"); process.exit(7); });
   add("flood", async () => text("x".repeat(5e6)));
@@ -163,7 +163,7 @@ export default (pi) => {
 };""",
     )
     model.play(ToolCall("quit"), ToolCall("ask"), "Declined.", ToolCall("flood"), "Survived.")
-    async with Agent.load(spec) as agent:
+    async with Agent.load({**spec, "autoCompaction": False}) as agent:
         with pytest.raises(CliError, match="exited with code 7\nlast words"):
             await agent.prompt("Quit")
         turn = agent.prompt("Ask")
@@ -222,7 +222,7 @@ async def test_an_exception_after_a_turn_keeps_the_sandbox(spec, model):
 async def test_a_server_that_was_never_reached_fails_the_turn_without_retries(spec, model):
     model.close()
     async with Agent.load(spec) as agent:
-        with pytest.raises(ModelError, match="cannot reach 127.0.0.1"):
+        with pytest.raises(ModelError, match="cannot reach 127"):
             await agent.prompt("Hello")
         assert agent.usage.model_calls == 1
 

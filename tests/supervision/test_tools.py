@@ -1,0 +1,164 @@
+import asyncio
+import datetime
+import threading
+
+import pytest
+from pydantic import BaseModel, field_validator
+
+from hutch import Agent, Block, Context, Hooks, OutputError, ToolError, UsageError, tool
+from hutch.testing import Reply, Shell, ToolCall
+from rig import first, until
+
+
+async def results_of(agent, model, *calls):
+    model.play(*calls, "Done.")
+    await agent.prompt("Go")
+    return model.requests[-1].tool_results[-len(calls) :]
+
+
+@tool
+def weekday(day: datetime.date, schema: str = "long") -> dict:
+    """Name a date's day of the week."""
+    return {"name": day.strftime("%A"), "schema": schema}
+
+
+@tool(name="fail")
+async def raise_it(kind: str, context: Context) -> None:
+    context.emit("failing", {"kind": kind})
+    raise ToolError("Not today.") if kind == "own" else KeyError(kind)
+
+
+@tool
+def flood() -> str:
+    return "é" * 500_000
+
+
+async def test_tools_are_validated_run_and_their_errors_returned(pi, pi_model):
+    await pi.set_tools([weekday, raise_it, flood])
+    good, bad, own, other, large = await results_of(
+        pi,
+        pi_model,
+        ToolCall("weekday", {"day": "2024-02-29"}),
+        ToolCall("weekday", {"day": "2023-02-29"}),
+        ToolCall("fail", {"kind": "own"}),
+        ToolCall("fail", {"kind": "x"}),
+        ToolCall("flood"),
+    )
+    assert good == '{"name":"Thursday","schema":"long"}'
+    assert "day" in bad
+    assert "Thursday" not in bad
+    assert (own, other) == ("Not today.", "KeyError: 'x'")
+    assert len(large) < 5000
+    assert await pi.sandbox.read_file(large.split()[-1].removesuffix(".]")) == flood()
+    assert (await first(pi.last_turn, "custom")).data == {"kind": "own"}
+
+
+async def test_abort_reaches_sync_and_async_tools(pi, pi_model):
+    started, stopped = [], []
+
+    def plain(context: Context) -> None:
+        started.append("plain")
+        stopped.append(context.aborted.wait(120))
+
+    async def coroutine() -> None:
+        started.append("coroutine")
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.append(True)
+
+    await pi.set_tools([plain, coroutine])
+    pi_model.play(Reply(tools=[ToolCall("plain"), ToolCall("coroutine")]))
+    pi.prompt("Go")
+    await until(lambda: len(started) == 2)
+    await pi.abort()
+    await until(lambda: stopped == [True, True])
+
+
+async def test_a_call_that_lost_its_host_is_reported_and_not_run_again(spec, model):
+    runs, release = [], threading.Event()
+
+    def charge() -> None:
+        runs.append(1)
+        release.wait(120)
+
+    model.play(ToolCall("charge"), "Done.")
+    agent = await Agent.load(spec, tools=[charge])
+    agent.prompt("Charge")
+    await until(lambda: runs)
+    await agent.detach()
+    release.set()
+    async with Agent.resume(agent.sandbox_id, tools=[charge]) as resumed:
+        await resumed.last_turn
+    assert runs == [1]
+    assert "has not been run again" in model.requests[-1].tool_results[-1]
+
+
+def test_a_function_that_cannot_be_a_tool_says_why():
+    with pytest.raises(UsageError, match="by name"):
+        tool(name="spread")(lambda *parts: None)
+    with pytest.raises(UsageError, match="cannot name a tool"):
+        tool(name="bash")(lambda: None)
+
+
+class Estimate(BaseModel):
+    days: int
+
+    @field_validator("days")
+    @classmethod
+    def plausible(cls, days):
+        assert days < 100, "no one would wait that long"
+        return days
+
+
+async def test_typed_output_is_sent_back_until_it_fits(pi, pi_model):
+    pi_model.play("About three.", '{"days": 300}', 'Here you are:\n```json\n{"days": 3}\n```')
+    assert (await pi.prompt("How long?", output=Estimate)).output == Estimate(days=3)
+    assert "no one would wait" in pi_model.requests[-1].messages[-1].text
+
+
+async def test_typed_output_gives_up_after_three_tries(pi, pi_model):
+    schema = {"type": "array", "items": {"type": "integer"}}
+    pi_model.play('["a"]', '["b"]', '["c"]', "[1, 2]")
+    with pytest.raises(OutputError, match=r"\$\[0\]: 'c' is not of type 'integer'"):
+        await pi.prompt("List", output=schema)
+    assert (await pi.prompt("List", output=schema)).output == [1, 2]
+    with pytest.raises(UsageError, match="another document"):
+        pi.prompt("List", output={"$ref": "https://example.com/schema"})
+
+
+async def test_hooks_block_rewrite_add_context_and_send_back(spec, model):
+    compactions = []
+
+    def before_tool(call):
+        command = call.args["command"]
+        if command == "crash":
+            raise RuntimeError
+        return Block("Not that.") if command == "forbidden" else {"command": command.replace("cat", "dog")}
+
+    async def after_tool(outcome):
+        assert "poison" not in outcome.result
+        return outcome.result.replace("secret", "***")
+
+    hooks = Hooks(
+        before_tool=before_tool,
+        after_tool=after_tool,
+        context=lambda context: "PINNED FACT",
+        before_compact=lambda context: compactions.append(1) or False,
+        after_turn=lambda reply: "Be polite." if "please" not in reply.text else None,
+    )
+    calls = [Shell(command) for command in ("forbidden", "crash", "echo cat secret", "echo poison")]
+    model.play(*calls, "Go away.", "Still rude.")
+    async with Agent.load(spec, hooks=hooks) as agent:
+        assert (await agent.prompt("filler " * 20_000)).last_reply == "Still rude."
+        blocked, crashed, rewritten, withheld = model.requests[-1].tool_results
+        assert (blocked, rewritten) == ("Not that.", "dog ***\n")
+        assert "blocked" in crashed
+        assert "withheld" in withheld
+        assert all(request.text.count("PINNED FACT") == 1 for request in model.requests)
+        assert "PINNED FACT" not in str(await agent.get_messages())
+        model.play("Yes please.")
+        await agent.prompt("filler " * 20_000)
+        with pytest.raises(Exception, match="cancelled"):
+            await agent.compact()
+        assert compactions == [1]
