@@ -114,9 +114,6 @@ class Hutch:
     def until_state(self, name, state):
         self.until(lambda: self.sandboxes()[name]["state"] == state)
 
-    def until_tool(self, name):
-        self.until(lambda: any(event["type"] == "tool_start" for event in self.json("logs", name)))
-
 
 @pytest.fixture
 def hutch(tmp_path, spec):

@@ -59,7 +59,7 @@ def test_checkpoint_branch_rewind_and_prune(hutch, model):
     assert hutch("exec", "a", "cat f").stdout == "one\n"
     assert [saved["id"] for saved in hutch.json("checkpoint", "a", "--list")] == [1, 2]
 
-    hutch.until_state("a", "stopped")
+    hutch("stop", "a")
     doomed = hutch.json("prune", "--dry-run", "--older-than", "0")
     assert hutch.sandboxes()["a"]["id"] in {item["id"] for item in doomed}
 

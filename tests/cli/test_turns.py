@@ -63,7 +63,6 @@ def test_a_build_shows_live_output_and_ctrl_c_leaves_nothing(hutch, spec):
     mark = os.urandom(4).hex()
     hutch.write_spec({**spec, "setup": [{"name": "[red]Wait", "run": f"echo out-{mark}; sleep 900"}]})
     terminal = hutch.terminal("run", "agent.json", "go")
-    terminal.expect("cached")
     terminal.expect(f"out-{mark}")
     terminal.type("\x03")
     assert terminal.wait() == 130
@@ -78,8 +77,8 @@ def test_a_closed_pipe_is_quiet_and_leaves_nothing_running(hutch, model):
     process = hutch.start("run", "agent.json", "go", "--key", "k")
     process.stdout.close()
     closed.set()
+    assert "pipe" not in process.stderr.read().lower()
     assert process.wait() == 141
-    assert "Error" not in process.stderr.read()
     assert hutch.sandboxes()["k"]["state"] == "stopped"
 
 

@@ -52,7 +52,7 @@ def init(args: Namespace) -> None:
     except FileExistsError:
         raise UsageError(f"{path} exists already; give another name") from None
     [key] = spec["env"]
-    err.line(("✓ ", GREEN), f"wrote {path}, for {facts.title}. It reads {key} from your environment or .env.")
+    err.line(("✓ ", GREEN), f"wrote {path}. It reads {key} from your environment or .env.")
     if not facts.package:
         err.line('  Install your agent in "setup", and put its command line in "command".')
     err.line(("  Next: ", DIM), f'{program()} run {shlex.quote(args.file)} -w . "Describe this project"')
