@@ -67,7 +67,9 @@ def test_the_readmes_program(spec, model, tmp_path):
     (tmp_path / "agents/hello.json").write_text(json.dumps(spec))
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     model.play("Hello, world.", "Tested.")
-    assert "Hello, world." in subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert "Hello, world." in subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, text=True
+    )
 
 
 def test_links_in_the_docs_lead_somewhere():

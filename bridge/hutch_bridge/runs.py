@@ -143,14 +143,14 @@ class Runs:
 
     async def _ready(self, *, restart_if_stale: bool = False) -> Adapter:
         async with self._starting:
-            # The model changes without a restart.
-            wanted = {**self._around.config, "model": None}
+            adapter = find_adapter(self._around.config["cli"])
+            wanted = adapter.fixed_at_start(self._around.config)
             if self._cli and self._cli.alive:
                 if wanted == self._started_with or not restart_if_stale:
                     return self._cli
                 await self._cli.stop()
             self._started_with = wanted
-            cli = self._cli = find_adapter(self._around.config["cli"])(self._around)
+            cli = self._cli = adapter(self._around)
             try:
                 await asyncio.wait_for(cli.start(), START_TIMEOUT)
             except BaseException as error:

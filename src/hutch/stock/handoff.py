@@ -5,7 +5,7 @@ from __future__ import annotations
 from hutch import Agent, TurnError, TurnResult
 
 REQUEST = (
-    "This conversation is about to be replaced by an empty one. Tell your successor "
+    "This conversation is about to be replaced by an empty one. Write down "
     "the task, what is done, what is left, the files that matter, and what was tried and failed. Use no tools."
 )
 
