@@ -17,6 +17,7 @@ class Image:
     created: float
     user: str = ""
     layers: tuple[str, ...] = ()
+    volumes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,26 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import IO, Any, TypeVar
 
 import docker
 import requests
-from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest
-from docker.utils import kwargs_from_env, parse_repository_tag
+from docker.utils import parse_repository_tag
 
 from hutch.drivers import Blueprint, Container, Image, Limits
-from hutch.drivers.docker_stream import join
+from hutch.drivers.docker_context import ENGINE_VARIABLES, client_options
+from hutch.drivers.docker_stream import join, pieces_of
 from hutch.errors import EngineError, EngineUnreachableError, SandboxError, StorageError
 from hutch.threads import finish_in_thread, in_thread
 
 T = TypeVar("T")
 
+OLDEST_API = "1.41"
 HOSTNAME = "hutch"
 SIGNATURE = "committed by hutch"
 MAX_PROCESSES = 4096
@@ -32,7 +34,6 @@ MAX_PROCESSES = 4096
 MAX_DEPTH = 110
 # What apt-get, and switching to another user, need.
 CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"]
-ENGINE_VARIABLES = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG", "DOCKER_CERT_PATH", "DOCKER_TLS_VERIFY")
 
 
 def shared_driver() -> DockerDriver:
@@ -46,29 +47,29 @@ def _driver_for(*_: object) -> DockerDriver:
 
 class DockerDriver:
     def __init__(self) -> None:
-        try:
-            self._options: dict[str, Any] = dict(kwargs_from_env())
-            if "base_url" not in self._options:
-                self._options |= ContextAPI.kwargs_from_context()
-        except DockerException as error:
-            raise EngineError(f"cannot tell which Docker engine to use: {error}") from None
-        self.endpoint = self._options.get("base_url") or "unix:///var/run/docker.sock"
+        self._options = client_options()
+        self.endpoint: str = self._options["base_url"]
         self._client: docker.APIClient | None = None
         self._connecting = threading.Lock()
 
     @property
     def _api(self) -> Any:
         with self._connecting:
-            # No time-out: a commit takes as long as its files do.
-            self._client = self._client or docker.APIClient(
-                **self._options,
-                version="auto",
-                timeout=None,  # type: ignore[arg-type]
-                max_pool_size=64,
-                use_ssh_client=self.endpoint.startswith("ssh:"),
-            )
-            self._client.trust_env = False  # `requests` would scan the proxy variables on every call
+            self._client = self._client or self._new_client()
             return self._client
+
+    def _new_client(self) -> Any:
+        client: Any = docker.APIClient(
+            **self._options,
+            version=OLDEST_API,
+            timeout=None,  # type: ignore[arg-type]  # a commit takes as long as its files do
+            max_pool_size=64,
+            use_ssh_client=self.endpoint.startswith("ssh:"),
+        )
+        # Before the first call, or REQUESTS_CA_BUNDLE would take the place of the engine's own authority.
+        client.trust_env = False
+        client._version = client.version(api_version=False)["ApiVersion"]
+        return client
 
     async def describe(self) -> str:
         version = await self._ask(lambda: self._api.version())
@@ -136,12 +137,15 @@ class DockerDriver:
     ) -> int:
         def run() -> int:
             created = self._api.exec_create(container, list(command), environment=dict(env), user="0")
-            with contextlib.closing(self._api.exec_start(created, stream=True)) as chunks:
-                for chunk in chunks:
-                    output(chunk)
-            while (code := self._api.exec_inspect(created)["ExitCode"]) is None:
-                threading.Event().wait(0.05)  # it closed its output, but is still running
-            return int(code)
+            # docker-py's own reader loses the output that arrives along with the response's head.
+            url = self._api._url("/exec/{0}/start", created["Id"])
+            with self._api.post(url, json={"Detach": False, "Tty": False}, stream=True) as response:
+                self._api._raise_for_status(response)
+                for piece in pieces_of(response.raw):
+                    output(piece)
+            while (state := self._api.exec_inspect(created))["Running"] or state["ExitCode"] is None:
+                time.sleep(0.05)  # it closed its output, but is still running
+            return int(state["ExitCode"])
 
         return await self._ask(run)
 
@@ -301,6 +305,9 @@ class DockerDriver:
                 raise SandboxError("the sandbox's container has been removed") from None
             if "no space left" in reason.lower():
                 raise StorageError(f"the engine's disk is full; try `hutch prune` ({reason})") from None
+            if "could not select device driver" in reason:
+                advice = 'install the NVIDIA Container Toolkit, or remove "gpu" from the spec'
+                raise EngineError(f"the engine has no GPU to give; {advice} ({reason})") from None
             raise EngineError(f"the engine refused: {reason}") from None
         except (DockerException, requests.RequestException, ConnectionError) as error:
             cause: BaseException = error
@@ -324,6 +331,7 @@ def _image(found: dict[str, Any]) -> Image:
         created,
         config.get("User") or "",
         tuple(found["RootFS"].get("Layers") or ()),
+        tuple(config.get("Volumes") or ()),
     )
 
 

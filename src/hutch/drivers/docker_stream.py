@@ -7,12 +7,13 @@ import socket
 import struct
 import subprocess
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
 
 from hutch.errors import EngineError
 
 HEADER = struct.Struct(">BxxxI")
+STDERR = 2  # the last of the streams that a header can name
 
 
 async def join(hijacked: Any, container: str, command: Sequence[str], protocol: asyncio.Protocol) -> None:
@@ -37,6 +38,13 @@ async def join(hijacked: Any, container: str, command: Sequence[str], protocol: 
             raise EngineError("an engine behind TLS or ssh needs the `docker` command on the PATH") from None
     threading.Thread(target=client.wait, daemon=True).start()
     await loop.create_connection(lambda: protocol, sock=ours)
+
+
+def pieces_of(stream: IO[bytes]) -> Iterator[bytes]:
+    """The output on a blocking stream, without the engine's headers."""
+    while len(header := stream.read(HEADER.size)) == HEADER.size:
+        kind, size = HEADER.unpack(header)
+        yield stream.read(size) if kind <= STDERR else header + stream.read()
 
 
 class Demultiplexer(asyncio.Protocol):
@@ -64,7 +72,7 @@ class Demultiplexer(asyncio.Protocol):
             self._header, rest = self._header + rest[:wanted], rest[wanted:]
             if len(self._header) == HEADER.size:
                 stream, self._left = HEADER.unpack(self._header)
-                if stream > 2:  # not a header, but the engine's own complaint
+                if stream > STDERR:  # not a header, but the engine's own complaint
                     pieces.append(memoryview(self._header))
                 self._header = b""
         if pieces:

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -84,6 +85,7 @@ async def build(
     """The spec's snapshot. If a step fails or the call is cancelled, the layers before it stay cached."""
     spec, tell = checked.spec, on_progress or (lambda _: None)
     base = await _base(driver, base_image(spec), on_progress)
+    _refuse_volumes(base, spec.workdir)
     user = spec.user or base.user
     layers = plan(spec, checked.dependencies, user)
     chain = await in_thread(lambda: keys(base.id, layers))
@@ -125,7 +127,18 @@ async def _base(driver: Driver, name: str, on_progress: OnProgress | None) -> Im
     except EngineError as error:
         advice = 'Set "image" in the spec, or HUTCH_BASE_IMAGE, to one that the engine has or can pull.'
         raise BuildError(f"the base image {name} cannot be pulled: {error}\n{advice}") from None
-    return await _base(driver, name, on_progress)
+    if image := await driver.image(name):
+        return image
+    raise BuildError(f"the base image {name} was pulled, but the engine does not have it under that name")
+
+
+def _refuse_volumes(base: Image, workdir: str) -> None:
+    """A commit leaves volumes out, so what was written there would vanish from layers and checkpoints."""
+    for volume in base.volumes:
+        for folder in (workdir, layout.ROOT, layout.STATE):
+            if PurePosixPath(folder).is_relative_to(volume):
+                advice = 'choose another "workdir"' if folder == workdir else "use another image"
+                raise BuildError(f"the image makes {volume} a volume, which cannot be saved; {advice}")
 
 
 async def _build_layer(
@@ -157,13 +170,26 @@ async def _build_layer(
         try:
             report.require_success(await driver.run(name, command, env, report.output_from_thread))
         except (BuildError, EngineError):
-            container = await driver.container(name)
-            if container and container.exit_code == 127:
-                raise BuildError("the image has no shell; hutch needs one with bash and glibc") from None
+            if marks.KIND not in parent.labels:
+                await _require_shell(driver, name)
             raise
         return await driver.commit(name, tag, labels)
     finally:
         await driver.remove(name)
+
+
+async def _require_shell(driver: Driver, container: str) -> None:
+    """With no shell the container dies at once, and what the engine then says is a matter of timing."""
+    try:
+        if await driver.run(container, ["sh", "-c", "sleep 0"], {}, lambda _: None) == 0:
+            return
+    except EngineUnreachableError:
+        raise
+    except EngineError:
+        pass
+    raise BuildError(
+        "the image has no shell that runs; hutch needs bash, coreutils and glibc, built for the engine's CPU"
+    ) from None
 
 
 def _network(proxies: Mapping[str, str]) -> str:
