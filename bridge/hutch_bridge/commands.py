@@ -7,24 +7,24 @@ import contextlib
 import re
 from typing import Any
 
-from hutch_bridge import wire
+from hutch_bridge import processes, wire
 from hutch_bridge.link import Channel, parse
 from hutch_bridge.place import Place
 from hutch_bridge.processes import Output, Process
 
+CONTROL_D = b"\x04"
 OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 
 async def execute(place: Place, channel: Channel, request: dict[str, Any]) -> dict[str, Any]:
     """Run it to its end. If the channel closes first, it is killed with all that it started."""
     kills_before = oom_kills()
-    size = request.get("terminal")
     process = place.spawn(
         request["argv"],
         cwd=request.get("cwd"),
         env=request.get("env"),
         user=request.get("user"),
-        terminal=bool(size),
+        terminal=request.get("terminal"),
     )
     timed_out = False
 
@@ -40,8 +40,6 @@ async def execute(place: Place, channel: Channel, request: dict[str, Any]) -> di
     stderr = loop.create_task(_forward(process.stderr, channel, wire.STDERR, limit))
     listening = loop.create_task(_listen(channel, process))
     try:
-        if size:
-            process.resize(*size)
         if not request.get("stdin"):
             process.close_stdin()
         _offer_to_oom_killer(process)
@@ -69,6 +67,12 @@ async def execute(place: Place, channel: Channel, request: dict[str, Any]) -> di
     }
 
 
+async def send_signal(channel: Channel, request: dict[str, int]) -> None:
+    """An operation of its own, or it would wait behind input that the command is not reading."""
+    if process := processes.find(request["pid"]):
+        process.kill_all(request["signal"])
+
+
 async def _forward(output: Output, channel: Channel, kind: int, limit: int | None) -> bool:
     """Send the output, up to the limit, and say whether there was more."""
     size = 0
@@ -83,14 +87,12 @@ async def _listen(channel: Channel, process: Process) -> None:
         kind, payload = await channel.next_frame()
         if kind == wire.DATA:
             await process.write(payload)
+        elif kind == wire.EOF and process.has_terminal:
+            await process.write(CONTROL_D)
         elif kind == wire.EOF:
             process.close_stdin()
         elif kind == wire.MESSAGE:
-            order = parse(payload)
-            if "signal" in order:
-                process.kill_all(order["signal"])
-            else:
-                process.resize(*order["resize"])
+            process.resize(*parse(payload)["resize"])
         else:
             return
 

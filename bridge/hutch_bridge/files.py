@@ -47,6 +47,7 @@ async def write(place: Place, channel: Channel, request: dict[str, Any]) -> None
             old = os.stat(path) if os.path.exists(path) else None
             if old:
                 _require_file(path, old)
+                _require_writable(path)
             fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         with open(fd, "wb") as file:
             if old:
@@ -57,12 +58,32 @@ async def write(place: Place, channel: Channel, request: dict[str, Any]) -> None
             async for chunk in channel.chunks():
                 file.write(chunk)
         with place.user.file_access():
-            os.replace(draft, path)
+            _replace(draft, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+
+
+def _replace(draft: str, path: str) -> None:
+    try:
+        os.replace(draft, path)
+    except OSError as error:
+        if error.errno != errno.EBUSY:  # the engine mounts some files, such as /etc/hosts, one by one
+            raise
+        import shutil
+
+        shutil.copyfile(draft, path)
+
+
+def _require_writable(path: str) -> None:
+    """A rename would take only the folder's permission. A program that is running may still be replaced."""
+    try:
+        os.close(os.open(path, os.O_WRONLY))
+    except OSError as error:
+        if error.errno != errno.ETXTBSY:
+            raise
 
 
 def _require_file(path: str, status: os.stat_result) -> None:

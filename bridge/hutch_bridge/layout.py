@@ -12,6 +12,10 @@ CACHE = "/var/cache/hutch"
 INTERPRETER = f"{BIN}/hutch-bridge"
 NODE = f"{BIN}/node"
 
+# A login shell resets the PATH, and so loses the image's. This file puts it back, from this variable.
+PROFILE = "/etc/profile.d/00-hutch-path.sh"
+PATH_COPY = "HUTCH_PATH"
+
 SOCKET = "\0hutch-bridge"
 HOST_PORT = 61080
 HOST_URL = f"http://127.0.0.1:{HOST_PORT}"

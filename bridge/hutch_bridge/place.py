@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from hutch_bridge import layout
+from hutch_bridge.link import Fault
 from hutch_bridge.processes import Process
 from hutch_bridge.users import find_user
 
@@ -29,11 +30,14 @@ class Place:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
-        terminal: bool = False,
+        terminal: Sequence[int] | None = None,
     ) -> Process:
         account = find_user(user) if user else self.user
-        merged = {**os.environ, "HOME": account.home, "USER": account.name, **self._env, **(env or {})}
+        usual = {"HOME": account.home, "USER": account.name, **({"TERM": "xterm"} if terminal else {})}
+        merged = {**os.environ, **usual, **self._env, **(env or {})}
+        if any(not name or "=" in name for name in merged):
+            raise Fault("invalid", "a variable's name cannot be empty or hold an equals sign")
         # Last, so that the image's own programs win.
-        merged["PATH"] = f"{merged.get('PATH', os.defpath)}:{layout.BIN}"
+        merged["PATH"] = merged[layout.PATH_COPY] = f"{merged.get('PATH', os.defpath)}:{layout.BIN}"
         folder = self.path(cwd) if cwd else self.workdir
         return Process(argv, cwd=folder, env=merged, user=account, terminal=terminal)

@@ -32,6 +32,10 @@ def reap() -> None:
                 output._ready.set()
 
 
+def find(pid: int) -> Process | None:
+    return next((process for process in _running if process.pid == pid), None)
+
+
 class Output:
     """A process's output. It ends when the process does, even if a background child still holds it."""
 
@@ -83,11 +87,18 @@ def _read(fd: int) -> bytes | None:
 
 
 class Process:
-    """A child in a session of its own. With `terminal`, its three streams are one pseudo-terminal."""
+    """A child in a session of its own. With `terminal`, a size, its three streams are one pseudo-terminal."""
 
     def __init__(
-        self, argv: Sequence[str], *, cwd: str, env: Mapping[str, str], user: User, terminal: bool = False
+        self,
+        argv: Sequence[str],
+        *,
+        cwd: str,
+        env: Mapping[str, str],
+        user: User,
+        terminal: Sequence[int] | None = None,
     ) -> None:
+        self.has_terminal = bool(terminal)
         self.returncode: int | None = None
         self._user = user
         self._job = os.urandom(8).hex()
@@ -104,6 +115,8 @@ class Process:
             (child_in, self._stdin), (stdout, child_out) = os.pipe(), os.pipe()
         stderr, child_err = os.pipe()
         try:
+            if terminal:
+                self.resize(*terminal)
             self._child = subprocess.Popen(
                 argv,
                 stdin=child_in,
@@ -162,7 +175,9 @@ class Process:
         import struct
         import termios
 
-        fcntl.ioctl(self._stdin, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+        if self.has_terminal:
+            size = [max(0, min(int(length), 0xFFFF)) for length in (rows, columns)]
+            fcntl.ioctl(self._stdin, termios.TIOCSWINSZ, struct.pack("HHHH", *size, 0, 0))
 
     def send_signal(self, number: int) -> None:
         """Signal the process alone."""

@@ -14,6 +14,10 @@ from hutch_bridge import layout
 PATIENCE = 30
 
 
+def _ints(values: tuple[int, ...]) -> bytes:
+    return b"".join(value.to_bytes(4, sys.byteorder) for value in values)
+
+
 def main() -> None:
     deadline = time.monotonic() + PATIENCE
     while True:
@@ -24,8 +28,8 @@ def main() -> None:
         if time.monotonic() > deadline:
             sys.exit(f"the bridge did not start listening within {PATIENCE} s")
         time.sleep(0.002)
-    streams = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (0, 1))
-    bridge.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, streams)])
+    enclosed = {_socket.SCM_RIGHTS: (0, 1), _socket.SCM_CREDENTIALS: (os.getpid(), os.getuid(), os.getgid())}
+    bridge.sendmsg([b"\0"], [(_socket.SOL_SOCKET, kind, _ints(values)) for kind, values in enclosed.items()])
     os.dup2(bridge.fileno(), 0)
     os.dup2(2, 1)
     # `cat` waits for the bridge to hang up in a tenth of Python's memory.

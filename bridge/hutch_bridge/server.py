@@ -10,7 +10,6 @@ import logging
 import os
 import signal
 import socket
-import struct
 from collections.abc import Awaitable
 from typing import Any, Callable
 
@@ -20,6 +19,7 @@ from hutch_bridge.hosts import Hosts
 from hutch_bridge.journal import Journal
 from hutch_bridge.link import Channel, Fault, Handler, Link
 from hutch_bridge.place import Place
+from hutch_bridge.relay import PATIENCE
 from hutch_bridge.requests import Requests
 from hutch_bridge.runs import Runs
 from hutch_bridge.state import State
@@ -55,6 +55,7 @@ class Bridge:
             "call": lambda _, request: self.runs.call(request["method"], request["arguments"]),
             "logs": self._logs,
             "exec": self._in_place(commands.execute),
+            "signal": commands.send_signal,
             "describe": self._in_place(files.describe),
             "read": self._in_place(files.read),
             "write": self._in_place(files.write),
@@ -98,11 +99,14 @@ class Bridge:
         """Take over a relay's streams, and serve them until either side hangs up."""
         loop = asyncio.get_running_loop()
         with relay:
-            if not _started_by_engine(relay):
+            sender, streams = await _receive_streams(relay)
+            if len(streams) != 2 or not _started_by_engine(sender):
                 log.warning("refused a link from inside the sandbox")
+                for fd in streams:
+                    os.close(fd)
                 return
-            _, (incoming, outgoing), _, _ = socket.recv_fds(relay, 1, 2)
-            for fd in (incoming, outgoing):
+            incoming, outgoing = streams
+            for fd in streams:
                 os.set_inheritable(fd, False)
                 _widen(fd)
             writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(outgoing, "wb", 0))
@@ -199,9 +203,25 @@ class _RecentLines(logging.Handler):
         self.lines.extend(line[:2000] for line in self.format(record).splitlines())
 
 
-def _started_by_engine(peer: socket.socket) -> bool:
+async def _receive_streams(peer: socket.socket) -> tuple[int, list[int]]:
+    """The sender's process id, which the kernel vouches for, and its streams. gVisor has no SO_PEERCRED."""
+    loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+    peer.setblocking(False)
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+    loop.add_reader(peer, arrived.set)
+    try:
+        await asyncio.wait_for(arrived.wait(), PATIENCE)
+        _, enclosed, _, _ = peer.recvmsg(1, socket.CMSG_SPACE(12) + socket.CMSG_SPACE(8))
+    except (OSError, asyncio.TimeoutError):
+        return 0, []
+    finally:
+        loop.remove_reader(peer)
+    found = {kind: list(memoryview(data).cast("i")) for _, kind, data in enclosed}
+    return found.get(socket.SCM_CREDENTIALS, [0])[0], found.get(socket.SCM_RIGHTS, [])
+
+
+def _started_by_engine(pid: int) -> bool:
     """Only a process that the engine put into the container has no parent in it."""
-    pid, _, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
         return file.read().rpartition(b")")[2].split()[1] == b"0"
     return False

@@ -27,6 +27,9 @@ class User(NamedTuple):
     @contextlib.contextmanager
     def file_access(self) -> Iterator[None]:
         """Open and create files as this user. It holds for the whole thread, so never await inside it."""
+        groups = os.getgroups()
+        if self.uid != 0:
+            os.setgroups(self.groups)
         libc().setfsgid(self.gid)
         libc().setfsuid(self.uid)
         try:
@@ -34,6 +37,8 @@ class User(NamedTuple):
         finally:
             libc().setfsuid(os.geteuid())
             libc().setfsgid(os.getegid())
+            if self.uid != 0:
+                os.setgroups(groups)
 
 
 def find_user(spelling: str) -> User:

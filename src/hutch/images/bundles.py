@@ -64,9 +64,8 @@ def archive(bundle: Bundle) -> IO[bytes]:
 def bridge() -> Bundle:
     root = Path(hutch_bridge.__file__).parent
     sources = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".mjs"))
-    return {
-        f"{layout.ROOT}/{path.relative_to(root.parent).as_posix()}": path.read_bytes() for path in sources
-    }
+    code = {f"{layout.ROOT}/{p.relative_to(root.parent).as_posix()}": p.read_bytes() for p in sources}
+    return {**code, layout.PROFILE: f'export PATH="${{{layout.PATH_COPY}:-$PATH}}"\n'.encode()}
 
 
 @functools.cache

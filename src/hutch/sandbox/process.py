@@ -54,7 +54,8 @@ class Process:
     It is killed, with all that it started, when `async with` ends or the link to the sandbox does.
     """
 
-    def __init__(self, channel: Channel, timeout: float | None, memory: str) -> None:
+    def __init__(self, channel: Channel, timeout: float | None, memory: str, pid: int = 0) -> None:
+        self._pid = pid
         self._channel = channel
         self._timeout = timeout
         self._memory = memory
@@ -93,8 +94,8 @@ class Process:
 
     async def kill(self, number: int = signal.SIGKILL) -> None:
         """Signal it and all that it started."""
-        with translated(), contextlib.suppress(Fault):
-            await self._channel.send({"signal": int(number)})
+        with translated():
+            await self._channel.link.call("signal", {"pid": self._pid, "signal": int(number)})
 
     async def wait(self, *, max_output: int = MAX_OUTPUT) -> ExecResult:
         """Its result, with the output that has not been read yet. Raises ExecTimeoutError if it timed out."""
