@@ -57,9 +57,9 @@ def _fetch(url: str) -> AgentSpec:
             raise ValueError(f"{request.url} is not https, so anyone on the way could change its steps")
 
     content = b""
-    options = httpx_options() | {"follow_redirects": True, "event_hooks": {"request": [require_https]}}
+    client = httpx.Client(timeout=30, event_hooks={"request": [require_https]}, **httpx_options())
     try:
-        with httpx.Client(timeout=30, **options) as client, client.stream("GET", url) as response:
+        with client, client.stream("GET", url, follow_redirects=True) as response:
             if response.is_error:
                 raise ValueError(f"{url} answered {response.status_code}")
             for chunk in response.iter_bytes():
@@ -71,5 +71,5 @@ def _fetch(url: str) -> AgentSpec:
     data = parse_json(content, url)
     spec = validate_spec(data, source=url)
     # Resolved against the URL, so a remote spec can never name a file on this host.
-    inner = [urljoin(url, location) for location in data.get("registryDependencies", [])]
+    inner = [urljoin(str(response.url), location) for location in data.get("registryDependencies", [])]
     return spec.model_copy(update={"registry_dependencies": inner})

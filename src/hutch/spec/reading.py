@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -54,9 +54,9 @@ def parse_json(content: bytes, source: str) -> Any:
     try:
         if len(content) > MAX_SPEC_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
-        return json.loads(content, object_pairs_hook=_refuse_repeats)
+        return json.loads(content, object_pairs_hook=_refuse_repeats, parse_float=_AsWritten)
     except json.JSONDecodeError as error:
-        reason = f"is not JSON: {error.msg}, at line {error.lineno}, column {error.colno}"
+        reason = f"is not JSON: {_why_not_json(error)}, at line {error.lineno}, column {error.colno}"
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         reason = f"is not UTF-8, at line {line}; save it as UTF-8"
@@ -65,6 +65,31 @@ def parse_json(content: bytes, source: str) -> Any:
     except ValueError as error:
         reason = f"cannot be read: {error}"
     raise SpecError([Problem("$", reason)], source)
+
+
+class _AsWritten(float):
+    """A number that keeps its spelling, so that `"PYTHON": 3.10` in `env` does not become 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _why_not_json(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].strip(), error.doc[error.pos :]
+    if not before and not rest:
+        return "it is empty"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if rest.startswith("```"):
+        return "remove the Markdown fence"
+    if rest.startswith(tuple("'\u2018\u2019\u201c\u201d")):
+        return 'strings take straight double quotes (")'
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return f"remove the trailing comma before the {rest[0]}"
+    return error.msg.removesuffix(" at").removesuffix(" starting")
 
 
 def json_path(*parts: str | int) -> str:
@@ -119,14 +144,11 @@ def _reword(details: ErrorDetails, model: type[BaseModel], parts: Sequence[str |
 def _keys_at(annotation: Any, parts: Sequence[str | int]) -> Iterator[str]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         fields = {field.alias or name: field.annotation for name, field in annotation.model_fields.items()}
-        rest = [part for part in parts if part in fields]
-        if rest:
-            yield from _keys_at(fields[str(rest[0])], parts[parts.index(rest[0]) + 1 :])
-        else:
-            yield from fields
+        yield from _keys_at(fields.get(str(parts[0])), parts[1:]) if parts else fields
     else:
+        rest = parts[1:] if get_origin(annotation) in (list, dict) else parts
         for inner in get_args(annotation):
-            yield from _keys_at(inner, parts)
+            yield from _keys_at(inner, rest)
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

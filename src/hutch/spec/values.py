@@ -52,7 +52,9 @@ def matching(pattern: str, wanted: str) -> AfterValidator:
 
 
 def _spell_number(value: Any) -> Any:
-    return str(value).lower() if isinstance(value, int | float) else value
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
 
 
 def _refuse_nul(value: str) -> None:
@@ -62,7 +64,7 @@ def _refuse_nul(value: str) -> None:
 
 def locate(place: str, folder: Path) -> str:
     """A URL as it is, or a path made absolute from `folder`."""
-    return place if is_url(place) else str((folder / os.path.expanduser(place)).resolve())
+    return place if is_url(place) else os.path.realpath(folder / os.path.expanduser(place))
 
 
 def _from_spec_folder(place: str, info: ValidationInfo) -> str:
