@@ -66,7 +66,8 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
-        raise UsageError(f"cannot listen on port {port} of {host}: {error}") from None
+        reason = str(error).partition(" (while")[0]
+        raise UsageError(f"cannot listen on port {port} of {host}: {reason}") from None
 
 
 def _stored_token(path: Path) -> str:

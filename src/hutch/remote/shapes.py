@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
 from hutch.events import Failure, Status, Usage
 from hutch.inventory import State
 
-Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[\p{L}\p{M}\p{N}\p{P}\p{S} ]+$")]
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("it must be printable text, on one line")
+    return text
+
+
+Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
 Seq = Annotated[int, Field(ge=0, lt=2**53)]
 
 

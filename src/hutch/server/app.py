@@ -96,6 +96,7 @@ class Server:
         if scope["type"] == "lifespan":
             await self._router(scope, receive, send)
             return
+        scope.setdefault("app", self)  # without one, the router words its own refusals
         answered = False
 
         async def send_safely(message: Message) -> None:
@@ -163,7 +164,7 @@ def _as_response(reply: Any) -> ASGIApp:
 
 
 def _refusal(error: Exception) -> Refusal:
-    # The router raises this for a known path with the wrong method, when it is mounted.
+    # The router raises this for a known path with the wrong method.
     if isinstance(error, HTTPException):
         return Refusal(error.status_code, "invalid", error.detail)
     return refusal_for(error)
