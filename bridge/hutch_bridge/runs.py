@@ -126,7 +126,8 @@ class Runs:
     async def _drive(self, request: dict[str, Any], begun: dict[str, Any] | None, reason: str) -> None:
         if request["id"] in self._aborted:
             return
-        if begun:
+        # A power cut can take the record of a run, but the host still knows what it was shown.
+        if begun or request.get("mid_tool"):
             self._around.emit({"type": "interrupted", "reason": reason})
             if "command" in request:
                 raise Fault("interrupted", f"the command was cut off, and is not run again: {reason}")

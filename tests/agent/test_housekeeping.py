@@ -2,12 +2,13 @@
 
 import pytest
 
-from hutch import Agent
+from hutch import Agent, as_tool
 from hutch.agent import housekeeping
 from hutch.drivers import open_driver
 from hutch.errors import NotFoundError, OwnershipError, SandboxError, UsageError
 from hutch.inventory import read_log
-from recovery.checks import gated, state_of
+from hutch.testing import ToolCall
+from recovery.checks import gated, reaches, state_of
 from rig import container_of, docker, first
 
 
@@ -79,7 +80,7 @@ async def test_prune_takes_only_what_is_old_and_out_of_use(agent, model):
 
     assert await housekeeping.prune() == []
     planned = await housekeeping.prune(older_than=0, dry_run=True)
-    assert container_of(stopped.sandbox_id)
+    await reaches(stopped.sandbox_id, "stopped")  # it was started, to look for unapplied work
     done = await housekeeping.prune(older_than=0)
 
     for report in (planned, done):
@@ -92,6 +93,32 @@ async def test_prune_takes_only_what_is_old_and_out_of_use(agent, model):
         "parked",
     ]
     docker("rm", foreign)
+
+
+async def test_unapplied_work_is_removed_only_by_force(spec, tmp_path):
+    agent = await Agent.load(spec, workspace=tmp_path)
+    await agent.sandbox.write_file("work", "precious")
+    await agent.close()
+
+    [kept] = await housekeeping.prune(older_than=0)
+    assert "never applied" in kept.kept_because
+    with pytest.raises(SandboxError, match="never applied"):
+        await housekeeping.remove(agent.sandbox_id)
+    await housekeeping.prune(older_than=0, force=True)
+    assert await state_of(agent.sandbox_id) is None
+
+
+async def test_removing_a_leader_removes_its_parked_sub_agents(spec, model):
+    model.play(ToolCall("helper", {"message": "work"}), gated("a"))
+    agent = await Agent.load(spec, tools=[as_tool(spec, name="helper", description="Helps.")])
+    async for event in agent.prompt("go"):
+        if event.type == "subagent" and event.event.type == "tool_update":
+            break
+    await agent.stop()
+
+    await housekeeping.remove(agent.sandbox_id)
+
+    assert await state_of(event.sandbox_id) is None
 
 
 async def test_prune_clears_the_container_that_a_killed_rewind_left(agent):

@@ -137,9 +137,9 @@ async def test_cancelling_a_call_cancels_its_handler():
 
 async def test_requests_over_a_limit_are_refused_and_the_link_goes_on():
     pair = Pair({"wait": wait, "same": same})
-    with await pair.run(pair.host.open("same", "x" * SMALL_MESSAGE)) as channel:
-        with pytest.raises(Fault, match="at most 1,048,576 bytes"):
-            await pair.run(channel.receive())
+    channel = await pair.run(pair.host.open("same", "x" * SMALL_MESSAGE))
+    with channel, pytest.raises(Fault, match="at most 1,048,576 bytes"):
+        await pair.run(channel.receive())
     with pytest.raises(Fault, match="no operation"):
         await pair.run(pair.host.call("unknown"))
     held = [await pair.host.open("wait") for _ in range(MAX_CHANNELS)]

@@ -3,6 +3,7 @@
 from hutch import Agent
 from hutch.agent.visit import visit
 from hutch.testing import Shell
+from rig import until
 
 # The parent of an `exec` is the bridge, and the bridge's other child is the CLI.
 KILL_BRIDGE = "kill -9 $PPID"
@@ -39,6 +40,13 @@ async def open_gate(sandbox_id, name):
 
 async def state_of(sandbox_id):
     return next((info.state for info in await Agent.list(closed=True) if info.id == sandbox_id), None)
+
+
+async def reaches(sandbox_id, state):
+    async def there():
+        return await state_of(sandbox_id) == state
+
+    await until(there)
 
 
 def said_by_user(request):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hutch import Agent
-from hutch.agent import housekeeping
+from hutch.agent import housekeeping, session
 from hutch.drivers import open_driver
 from hutch.errors import EngineUnreachableError, StorageError
 from hutch.images.build import build
@@ -87,6 +87,20 @@ async def test_a_live_agent_reconnects_by_itself_when_the_engine_restarts(engine
             "the engine restarted"
         ]
         assert await agent.sandbox.read_file("/tmp/a") == "ran\n"
+
+
+async def test_an_engine_that_stays_away_leaves_the_turn_for_a_resume(engine, spec, model, monkeypatch):
+    monkeypatch.setattr(session, "ENGINE_PATIENCE", 0.2)
+    model.play(gated("a"), "Done.")
+    agent = await Agent.load(spec)
+    await first(agent.prompt("go"), "tool_update")
+    await engine.end(signal.SIGKILL)
+    with pytest.raises(EngineUnreachableError):
+        await agent.close()
+    await engine.start()
+
+    async with Agent.resume(agent.sandbox_id) as resumed:
+        assert (await resumed.last_turn).text == "Done."
 
 
 async def test_a_full_disk_under_the_sandbox_is_named_and_spoils_nothing(engine, spec, model):

@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from hutch import Agent
-from hutch.agent import housekeeping
+from hutch.agent import housekeeping, runs
 from hutch.agent.visit import claimed, visit
 from hutch.errors import CliError, SandboxError, TurnError
 from hutch.ledger import Change, Claim, open_ledger
 from hutch.testing import Reply, Shell
-from recovery.checks import KILL_CLI, gated, said_by_user, state_of, types, whole_log
+from recovery.checks import KILL_CLI, gated, reaches, said_by_user, state_of, types, whole_log
 from rig import container_of, docker, first, until
 
 # A tool's parent is the CLI, whose parent is the bridge.
@@ -83,9 +83,11 @@ async def test_a_restart_restores_the_conversation_the_model_and_the_variables(a
     assert last.tool_results[0].strip() == "any $prompt, a turn"
 
 
-async def test_a_command_that_was_cut_off_is_not_run_again(agent):
+async def test_a_command_that_was_cut_off_is_not_run_again_even_if_the_bridge_forgot_it(agent):
+    await agent.sandbox.exec("cp /var/lib/hutch/state.json /tmp")
     turn = agent.bash(gated("a").command)
     await first(turn, "text")
+    await agent.sandbox.exec("cp /tmp/state.json /var/lib/hutch")  # as a power cut would leave it
     await asyncio.to_thread(docker, "kill", container_of(agent.sandbox_id))
 
     with pytest.raises(TurnError, match="not run again"):
@@ -142,10 +144,7 @@ async def test_visits_to_a_stopped_sandbox_leave_it_stopped(agent):
         async with visit(agent.sandbox_id) as guest:
             assert (await guest.sandbox.exec(f"echo {number}")).stdout == f"{number}\n"
 
-    async def stopped():
-        return await state_of(agent.sandbox_id) == "stopped"
-
-    await until(stopped)
+    await reaches(agent.sandbox_id, "stopped")
 
 
 async def test_commands_that_race_a_stop_do_not_start_the_sandbox_again(agent):
@@ -180,6 +179,20 @@ async def test_a_parked_turn_can_be_aborted_while_the_journal_is_full(agent):
 
     async with Agent.resume(agent.sandbox_id) as resumed:
         assert (await resumed.last_turn).status == "aborted"
+
+
+@pytest.mark.slow
+async def test_an_abort_ends_a_turn_whose_bridge_is_suspended(agent, model, monkeypatch):
+    monkeypatch.setattr(runs, "ABORT_PATIENCE", 5)
+    model.play(gated("a"), "Awake.")
+    turn = agent.prompt("go")
+    await first(turn, "tool_update")
+    docker("exec", container_of(agent.sandbox_id), "sh", "-c", "kill -STOP $(pgrep --parent 1)")
+
+    await agent.abort()
+
+    assert (await turn).status == "aborted"
+    assert (await agent.prompt("again")).text == "Awake."
 
 
 async def test_the_journal_drops_what_the_host_has_stored(agent, model):

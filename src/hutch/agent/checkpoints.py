@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import time
 from dataclasses import asdict, dataclass, field
@@ -47,8 +46,6 @@ class Checkpoints:
     def __init__(self, session: Session, turns: Turns) -> None:
         self._session = session
         self._turns = turns
-        # Two commits of one container at once can lose files.
-        self._committing = asyncio.Lock()
 
     async def all(self) -> list[Checkpoint]:
         return await list_checkpoints(self._session.ledger, self._session.id)
@@ -71,7 +68,7 @@ class Checkpoints:
             isinstance(label, str) and len(label) <= MAX_LABEL and label.isprintable()
         ):
             raise UsageError(f"a checkpoint's label is one line of at most {MAX_LABEL} characters")
-        async with self._committing:
+        async with self._session.committing:
             return await finish(self._save(label))
 
     async def rewind(self, name: CheckpointName, message: str | None) -> Checkpoint:
@@ -84,7 +81,7 @@ class Checkpoints:
         while not left:
             await self._turns.abort()
             # Whatever needs the sandbox meanwhile waits, and then gets the new container.
-            async with self._committing, self._session.connecting:
+            async with self._session.committing, self._session.connecting:
                 self._session.require_live()
                 # A turn that began while the locks were awaited would run in both containers.
                 if not self._turns.busy:

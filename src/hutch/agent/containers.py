@@ -19,7 +19,7 @@ from hutch_bridge.link import Handler, Link, LinkLost
 MAX_STARTS = 3
 # A container that is dying still looks alive, and one that is being committed is paused.
 DYING_PATIENCE = 30
-PAUSED_PATIENCE = 600
+PAUSED_PATIENCE = 120
 
 
 @dataclass

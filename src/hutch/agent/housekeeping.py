@@ -34,7 +34,9 @@ async def abort(name: str) -> bool:
     row = await ledger.find(name)
     turns = [turn for turn in await ledger.open_turns(row.id) if turn.state != "ended"]
     if turns and not row.owner:
-        await (await resume(row.id, continue_turn=False)).detach()
+        container = await open_driver().container(row.facts["container"])
+        parts = await resume(row.id, continue_turn=False)
+        await (parts.detach() if container and container.running else parts.stop())
     elif turns:
         async with visit(row.id) as guest:
             # Last first, so that none starts in the place of one that ends meanwhile.
@@ -75,6 +77,11 @@ async def remove(name: str, *, force: bool = False) -> str:
         advice = f"see `hutch diff {found.id}`, then apply it, or drop it with --force"
         raise SandboxError(f"sandbox {found.id} has work that was never applied; {advice}")
     async with claimed(found.id, takeover=force) as row:
+        # With no leader to resume them, its sub-agents would stay parked for ever.
+        for child in await ledger.sandboxes():
+            if child.facts.get("leader") == row.id:
+                with contextlib.suppress(NotFoundError):
+                    await remove(child.id, force=force)
         await clear_away(driver, ledger, row)
         await ledger.delete(Claim(row.id, row.epoch))
     return row.id

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from hutch.agent.log import Log
+from hutch.agent.log import Log, storable
 from hutch.events import SANDBOX_EVENT, Event, ToolEnd
 from hutch.ledger import Change
 from hutch_bridge.journal import BATCH, MAX_EVENT
@@ -16,7 +16,6 @@ from hutch_bridge.link import Fault, Link, LinkLost
 MAX_BATCH = BATCH + 4 * MAX_EVENT
 MAX_OPEN_TOOLS = 1000
 CUT_OFF = "The call was interrupted before its result was recorded. It was not run again."
-TOO_DEEP = "[cut: nested too deeply to store]"
 logger = logging.getLogger("hutch")
 
 
@@ -31,6 +30,10 @@ class Intake:
         """Find the tool calls that an unfinished turn has left open."""
         async for event in self._log.landmarks(after):
             self._track(event)
+
+    @property
+    def has_open_tools(self) -> bool:
+        return bool(self._open_tools)
 
     def close_tools(self) -> list[Event]:
         """An end for each call that has none, so that starts and ends always pair up."""
@@ -71,7 +74,8 @@ class Intake:
                 continue
             stored = (boot, n)
             try:
-                event = _storable(fields)
+                event = SANDBOX_EVENT.validate_python(fields)
+                storable(event)
             except ValueError as error:
                 logger.warning("dropped a malformed event from the sandbox: %.200r", error)
                 continue
@@ -89,15 +93,3 @@ class Intake:
             self._open_tools[event.tool_call_id] = event.tool_name
         elif event.type == "tool_end":
             self._open_tools.pop(event.tool_call_id, None)
-
-
-def _storable(fields: Any) -> Event:
-    """The event, if it can be written and read back: one that could not would spoil the log for good."""
-    event = SANDBOX_EVENT.validate_python(fields)
-    if event.type in ("tool_start", "custom"):
-        try:
-            SANDBOX_EVENT.validate_json(event.model_dump_json())
-        except ValueError:
-            setattr(event, "args" if event.type == "tool_start" else "data", {"cut": TOO_DEEP})
-    event.model_dump_json()
-    return event

@@ -10,6 +10,9 @@ from hutch.events import EVENT, Event
 from hutch.ledger import Change, Claim, EventRow, Ledger
 from hutch.threads import finish
 
+SAFE_DEPTH = 100
+TOO_DEEP = {"cut": "[cut: nested too deeply to store]"}
+
 
 class Log:
     def __init__(
@@ -67,7 +70,7 @@ class Log:
                 raise self.ended
             for seq, event in enumerate(events, self.last_seq + 1):
                 event.seq = seq
-            change.events = [EventRow(e.seq, e.turn, e.type, e.model_dump_json()) for e in events]
+            change.events = [EventRow(e.seq, e.turn, e.type, storable(e)) for e in events]
             try:
                 await self._ledger.write(self._claim, change)
             except HutchError as error:
@@ -77,3 +80,20 @@ class Log:
                 self.last_seq, self._latest = events[-1].seq, events
                 grown, self._grown = self._grown, asyncio.Event()
                 grown.set()
+
+
+def storable(event: Event) -> str:
+    """The event's JSON. What nests too deeply to be read back is cut from it, or it would spoil the log."""
+    try:
+        body = event.model_dump_json()
+        if body.count("[") + body.count("{") > SAFE_DEPTH:
+            EVENT.validate_json(body)
+    except ValueError:
+        inner = event
+        while inner.type == "subagent":
+            inner = inner.event
+        for name in vars(inner).keys() & {"args", "data", "output"}:
+            if isinstance(getattr(inner, name), dict | list):
+                setattr(inner, name, dict(TOO_DEEP))
+        return event.model_dump_json()
+    return body

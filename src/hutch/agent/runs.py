@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -19,6 +21,10 @@ from hutch_bridge.link import Link, LinkLost
 
 MAX_DEATHS = 3
 MAX_DROPS = 20
+# Long enough for an engine to be upgraded, or for Docker Desktop to restart.
+ENGINE_OUTAGE = 300
+# Well past the time that the bridge takes to kill a CLI which will not stop.
+ABORT_PATIENCE = 45
 
 
 class Outcome(BaseModel):
@@ -59,20 +65,27 @@ class Runner:
         return _failed("auth" if status in (401, 403) else outcome.code, outcome.message[:8000], status)
 
     async def abort(self) -> None:
-        if self._run:
-            # If the link is down, `run` sends the abort when it has a new one.
-            with contextlib.suppress(HutchError):
-                await self._session.call("abort", self._run)
+        session, run = self._session, self._run
+        # If the link is down, `run` sends the abort when it has a new one.
+        with contextlib.suppress(HutchError):
+            while run and self._run == run:
+                try:
+                    await asyncio.wait_for(session.call("abort", run), ABORT_PATIENCE)
+                    return
+                except TimeoutError:
+                    # Unless a commit has it paused, the bridge is stuck: the agent can suspend it.
+                    if not session.committing.locked() and self._run == run:
+                        await session.driver.stop(session.facts["container"])
 
     async def _outcome(self, run: Json, aborted: Callable[[], bool]) -> Outcome:
         session = self._session
         deaths = drops = 0
-        link = await session.link()
+        link = await self._link(aborted)
         while True:
             outcome = await self._ask(link, run, abort=aborted())
             if outcome and outcome.status != "killed":
                 return outcome
-            link, drops = await session.link(), drops + 1
+            link, drops = await self._link(aborted), drops + 1
             # A link can drop with nothing dead behind it.
             cause = outcome.message if outcome else session.cause
             deaths += bool(cause)
@@ -83,12 +96,23 @@ class Runner:
                 message = f"{cause or 'the link dropped'}; that makes {times} times in one turn"
                 return Outcome(status="failed", code="cli", message=message, last_event=(0, 0))
 
+    async def _link(self, aborted: Callable[[], bool]) -> Link:
+        deadline = time.monotonic() + ENGINE_OUTAGE
+        while True:
+            try:
+                return await self._session.link()
+            except EngineUnreachableError:
+                self._session.require_live()
+                if aborted() or time.monotonic() > deadline:
+                    raise
+
     async def _ask(self, link: Link, run: Json, *, abort: bool) -> Outcome | None:
         """The run's outcome, once its events are in the log. None if the link is lost first."""
         with translated(), contextlib.suppress(LinkLost):
             if abort:
                 await link.call("abort", run["id"])
-            outcome = _parse(await link.call("run", {**run, "cause": self._session.cause}))
+            known = {"cause": self._session.cause, "mid_tool": self._session.intake.has_open_tools}
+            outcome = _parse(await link.call("run", {**run, **known}))
             await self._session.intake.reach(outcome.last_event, link)
             return outcome
         return None

@@ -25,8 +25,8 @@ from hutch_bridge.link import Handler, Link
 
 T = TypeVar("T")
 
-# Long enough for an engine to be upgraded, or for Docker Desktop to restart.
-ENGINE_PATIENCE = 300
+# For an engine that does not answer. A turn asks again, and so waits longer.
+ENGINE_PATIENCE = 10
 # For cancelled work to clear up. A caller's tool may ignore that, or be the one that is letting go.
 GRACE = 10
 
@@ -58,6 +58,7 @@ class Session:
         self.on_release: list[Callable[[], Awaitable[object]]] = []
         self.cause: str | None = None  # why the container last had to be started
         self.connecting = asyncio.Lock()
+        self.committing = asyncio.Lock()  # two commits of one container at once can lose files
         self._link: Link | None = None
         self._pump: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -113,7 +114,7 @@ class Session:
             async def check() -> None:
                 """A container that its new owner has stopped must not be started again."""
                 if not is_new:
-                    await self.ledger.verify(self.claim)
+                    await self.ledger.write(self.claim, Change())  # which also counts as a use, for `prune`
                 self.require_live()
 
             approach = Approach(self.driver, self.facts["container"], self.handlers, patience, check)

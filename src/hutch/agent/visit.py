@@ -39,7 +39,7 @@ async def visit(name: str) -> AsyncIterator[Visit]:
             async with claimed(row.id) as row:
                 await refresh_bridge(driver, row.facts["container"], row.facts["bridge"])
                 row.facts["bridge"] = bundles.bridge_version()
-                await ledger.write(Claim(row.id, row.epoch), Change(facts=row.facts))
+                await ledger.write(Claim(row.id, row.epoch), Change(facts=row.facts, updated=row.updated))
     spec = validate_spec(row.facts["spec"])
     greeting = config.for_visit(spec, sandbox_env(spec, os.environ), row.facts)
 

@@ -54,7 +54,7 @@ def open_ledger() -> Ledger:
     return _ledger_at(state_dir() / "ledger.db", os.getpid())
 
 
-@functools.cache
+@functools.lru_cache(maxsize=16)
 def _ledger_at(path: Path, pid: int) -> Ledger:
     from hutch.ledger.sqlite import Sqlite
 
@@ -230,7 +230,7 @@ class Ledger:
 
     def _apply(self, db: Connection, claim: Claim, change: Change) -> None:
         sandbox = claim.sandbox
-        columns: dict[str, Any] = {"updated": time.time(), "status": change.status}
+        columns: dict[str, Any] = {"updated": change.updated or time.time(), "status": change.status}
         if change.events:
             columns["last_seq"] = change.events[-1].seq
         if change.stored:

@@ -60,3 +60,4 @@ class Change:
     facts: Json | None = None
     records: Mapping[tuple[str, str], Json | None] = field(default_factory=dict)  # None deletes
     blobs: Mapping[str, bytes | None] = field(default_factory=dict)
+    updated: float | None = None  # when the sandbox was last used; now, by default
