@@ -109,7 +109,7 @@ async def test_unapplied_work_is_removed_only_by_force(spec, tmp_path):
 
 
 async def test_removing_a_leader_removes_its_parked_sub_agents(spec, model):
-    model.play(ToolCall("helper", {"message": "work"}), gated("a"))
+    model.play(ToolCall("helper", {"task": "work"}), gated("a"))
     agent = await Agent.load(spec, tools=[as_tool(spec, name="helper", description="Helps.")])
     async for event in agent.prompt("go"):
         if event.type == "subagent" and event.event.type == "tool_update":
