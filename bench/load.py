@@ -21,12 +21,11 @@ async def run(rig):
         "sync": timed_blocking(lambda: sync.Agent.load(spec), sync.Agent.close),
         "bare": bare.start(rig, image),
     }
-    if await installed(Rivet):
-        contenders["rivet"] = start_rivet
-    took = await race(contenders, rig.rounds(7), warm_up=False)
+    took = await race(contenders, rig.rounds(7), warm_up=not rig.quick)
     yield Row("`Agent.load`", took["async"], bare.NAME, took["bare"], at_most(1.15))
     yield Row("`Agent.load`, sync", took["sync"], bare.NAME, took["bare"], at_most(1.15))
-    if "rivet" in took:
+    if await installed(Rivet):
+        took = await race({"async": contenders["async"], "rivet": start_rivet}, rig.rounds(3), warm_up=False)
         yield Row("`Agent.load`", took["async"], Rivet.name, took["rivet"], at_most(1 / 3))
 
     count = rig.size(10, 2)

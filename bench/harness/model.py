@@ -18,7 +18,7 @@ def script(request: Request) -> Reply | Shell | ToolCall:
     results = sum(message.role == "tool" for message in request.messages[asked:])
     match request.messages[asked].text.split():
         case ["stream", count]:
-            return Reply(["word "] * int(count))
+            return Reply(["word "] * int(count), output_tokens=1)  # a true count would set off compaction
         case ["drip", count]:
             return Reply([STAMP] * int(count), interval=0.02)
         case ["shell", count] if results < int(count):

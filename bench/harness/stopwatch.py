@@ -8,6 +8,9 @@ from typing import Any
 
 Contender = Callable[[], Awaitable[float]]
 
+# Slow work gets fewer rounds, so that a whole run stays short.
+RACE_SECONDS = 20
+
 
 async def race(contenders: Mapping[str, Contender], rounds: int, *, warm_up: bool = True) -> dict[str, float]:
     """Each one's median. They take turns, in an order that rotates, so that drift falls on all alike."""
@@ -15,7 +18,10 @@ async def race(contenders: Mapping[str, Contender], rounds: int, *, warm_up: boo
     for name in names if warm_up else ():
         await contenders[name]()
     samples: dict[str, list[float]] = {name: [] for name in names}
+    started = time.monotonic()
     for number in range(rounds):
+        if number and (time.monotonic() - started) * (number + 1) / number > RACE_SECONDS:
+            break
         first = number % len(names)
         for name in names[first:] + names[:first]:
             samples[name].append(await contenders[name]())
