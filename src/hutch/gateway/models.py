@@ -12,6 +12,7 @@ from hutch.gateway import web_tools
 from hutch.gateway.exchange import Exchange, Refusal
 from hutch.gateway.meter import Meter, worst_case
 from hutch.gateway.paths import Endpoint, endpoint_for
+from hutch.gateway.recording import Recorder, Take
 from hutch.gateway.upstream import Unreachable, Upstream, relay
 from hutch.spec.access import SHORTEST_SECRET, Access, Route
 from hutch.spec.model import AgentSpec
@@ -42,11 +43,16 @@ class Account(Protocol):
 
 class ModelGateway:
     def __init__(
-        self, settings: Callable[[], tuple[AgentSpec, Access]], account: Account, upstream: Upstream
+        self,
+        settings: Callable[[], tuple[AgentSpec, Access]],
+        account: Account,
+        upstream: Upstream,
+        recorder: Recorder | None = None,
     ) -> None:
         self._settings = settings
         self._account = account
         self._upstream = upstream
+        self.recorder = recorder
         self._calls: set[asyncio.Task[object]] = set()
         self.last_status: int | None = None
 
@@ -61,6 +67,7 @@ class ModelGateway:
         model = str(endpoint.model or body.get("model"))[:200]
         prices = spec.prices if provider == access.provider else None
         call = Call(provider, model, worst_case(body, len(exchange.body), provider, model, prices))
+        take = self.recorder.begin(spec, access, endpoint.api, body) if self.recorder else None
         del body
         meter, task = Meter(endpoint.api, len(exchange.body)), asyncio.current_task()
         if not endpoint.billed:
@@ -73,21 +80,32 @@ class ModelGateway:
         try:
             await self._account.admit(call)
             charged = True  # a call that is abandoned before its reply may still be billed
-            charged = await self._forward(exchange, route, endpoint, meter)
+            charged = await self._forward(exchange, route, endpoint, meter, take)
         except Refusal:
             charged = False
             raise
         finally:
-            await finish(
-                self._account.settle(call, meter.finish(provider, model, prices) if charged else None)
-            )
+            await finish(self._settle(call, meter.finish(provider, model, prices) if charged else None, take))
 
     async def drain(self) -> None:
         """Give the calls that are ending a moment to be metered: a CLI stops reading before the last byte."""
         if self._calls:
             await asyncio.wait(self._calls, timeout=1)
 
-    async def _forward(self, exchange: Exchange, route: Route, endpoint: Endpoint, meter: Meter) -> bool:
+    async def _settle(self, call: Call, usage: UsageEvent | None, take: Take | None) -> None:
+        await self._account.settle(call, usage)
+        # A CLI may hang up before the last byte, but a reply that has given its counts has said all.
+        if take and usage and (take.whole or not usage.estimated):
+            await take.save(call.provider, call.model)
+
+    async def _forward(
+        self, exchange: Exchange, route: Route, endpoint: Endpoint, meter: Meter, take: Take | None = None
+    ) -> bool:
+        def watch(chunk: bytes) -> None:
+            meter.feed(chunk)
+            if take:
+                take.feed(chunk)
+
         url = route.bases[endpoint.api] + endpoint.path
         header = None if route.bearer else KEY_HEADERS.get(endpoint.api)
         secrets = {header: route.key} if header and route.key else {}
@@ -99,7 +117,9 @@ class ModelGateway:
                 self.last_status = None if response.is_success else response.status_code
                 meter.start(response.headers.get("content-type", ""))
                 hidden = [route.key] if route.key and len(route.key) >= SHORTEST_SECRET else []
-                await relay(response, exchange, hidden, meter.feed)
+                await relay(response, exchange, hidden, watch)
+                if take:
+                    take.whole = True
                 return response.is_success
         except Unreachable as error:
             # A server that has never answered is a wrong address, which retrying would only hide.

@@ -1,0 +1,80 @@
+"""A scripted model whose script is a recording."""
+
+import json
+import os
+import threading
+from typing import Any
+
+from hutch.errors import UnsupportedError, UsageError
+from hutch.gateway.recording import Cue, RecordedCall, read_recording
+from hutch.spec.access import CUSTOM
+from hutch.spec.providers import KEY_VARIABLES
+from hutch.spec.reading import SpecSource, as_spec
+
+from . import apis
+from .model import ScriptedModel
+from .request import Request
+from .server import Event, Response
+
+
+class ReplayedModel(ScriptedModel):
+    """Plays back what `Agent.load(..., record=path)` wrote, byte for byte, each reply once.
+
+    A request gets a reply that was given at the same depth of a conversation. Where there are several,
+    as with sub-agents, it gets the one whose request it most resembles, and else the earliest.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, port: int = 0) -> None:
+        super().__init__(port=port)
+        self._path = path
+        calls = read_recording(path)
+        if not calls:
+            raise UsageError(f"{path} holds no model call")
+        # A CLI may begin with a side call to a smaller model.
+        self._main = next((call for call in calls if call.tools), calls[0])
+        self._lock = threading.Lock()
+        self._unplayed: dict[tuple[str, int, bool], list[RecordedCall]] = {}
+        for call in calls:
+            self._unplayed.setdefault(_place(call), []).append(call)
+
+    @property
+    def unplayed(self) -> int:
+        """How many recorded replies have not been asked for."""
+        return sum(map(len, self._unplayed.values()))
+
+    def spec(self, api: str | None = None) -> dict[str, str]:
+        """The keys that point a spec here, under the recorded names, so that the CLI behaves as it did."""
+        main = self._main
+        named = {} if main.provider == CUSTOM else {"provider": main.provider}
+        return {**super().spec(api or main.api), **named, "model": main.model}
+
+    def spec_for(self, source: SpecSource) -> dict[str, Any]:
+        """The spec that was recorded, with this model in the place of its providers. It needs no key."""
+        return redirected(source, self.spec())
+
+    def _perform(self, api: apis.Api, request: Request) -> Response:
+        cue = Cue.of(request.api, request.body)
+        sent = set(cue.sent)
+        with self._lock:
+            waiting = self._unplayed.get(_place(cue))
+            if not waiting:
+                reason = f"{self._path} has no reply for this {cue.api} request, at depth {cue.depth}"
+                return Response(api.error(400, f"the run has left its recording: {reason}"), 400)
+            call = max(waiting, key=lambda recorded: len(sent.intersection(recorded.sent)))
+            waiting.remove(call)
+        return Response([Event(call.reply.encode())] if api.wants_stream(request) else json.loads(call.reply))
+
+
+def redirected(source: SpecSource, model: dict[str, str]) -> dict[str, Any]:
+    """A spec with other model keys, and no way left to reach a provider."""
+    spec = as_spec(source)
+    if spec.agents:
+        raise UnsupportedError(
+            f'{spec.name} cannot be replayed: the specs in its "agents" would call their own providers'
+        )
+    kept = {key: value for key, value in spec.to_dict().items() if key not in ("provider", "apiKey")}
+    return {**kept, **model, "env": {n: v for n, v in spec.env.items() if n not in KEY_VARIABLES}}
+
+
+def _place(cue: Cue) -> tuple[str, int, bool]:
+    return cue.api, cue.depth, cue.tools
