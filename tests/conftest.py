@@ -10,6 +10,7 @@ from hypothesis import settings
 from hutch import Agent
 from hutch.spec.providers import KEY_VARIABLES
 from hutch.testing import ScriptedModel
+from postgres_server import postgres_server
 from rig import KEY, docker, spec_for
 
 settings.register_profile("hutch", derandomize=True, deadline=None, database=None)
@@ -34,7 +35,7 @@ def clear_away(home):
 def isolated(tmp_path_factory):
     """No key of the machine's is within a test's reach, and neither is the user's own ledger."""
     home = tmp_path_factory.mktemp("shared-home")
-    for name in KEY_VARIABLES:
+    for name in (*KEY_VARIABLES, "HUTCH_LEDGER", "HUTCH_DRIVER", "HUTCH_REGISTRY", "HUTCH_TOKEN"):
         os.environ.pop(name, None)
     os.environ.update(HUTCH_HOME=str(home), TEST_MODEL_KEY=KEY)
     yield
@@ -48,6 +49,12 @@ def home(isolated, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HUTCH_HOME", str(folder))
     yield folder
     clear_away(folder)
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with postgres_server() as server:
+        yield server
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ from hutch.hooks import Block, Context, Hooks
 from hutch.images.build import Progress
 from hutch.images.plan import setup_hash
 from hutch.inventory import SandboxInfo
+from hutch.remote import connect
 from hutch.sandbox import ExecResult, Sandbox
 from hutch.spec import AgentSpec, load_spec, validate_spec
 from hutch.tools import Tool, ToolError, tool
@@ -75,6 +76,7 @@ __all__ = [
     "UsageError",
     "WorkspaceError",
     "as_tool",
+    "connect",
     "load_spec",
     "setup_hash",
     "text_only",

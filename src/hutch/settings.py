@@ -10,7 +10,7 @@ from typing import Any
 
 from hutch.errors import UsageError
 
-FROM_ENVIRONMENT = {"base_image": "HUTCH_BASE_IMAGE"}
+FROM_ENVIRONMENT = {name: f"HUTCH_{name.upper()}" for name in ("base_image", "ledger", "driver", "registry")}
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,9 @@ class Settings:
     base_image: str = "node:24"
     cpu: str = ""  # two, or all that a smaller engine has
     memory: str = "4Gi"
+    ledger: str = field(default="", repr=False)  # a PostgreSQL URL; otherwise SQLite, in the state folder
+    driver: str = "docker"
+    registry: str = ""
     allow: list[str] = field(default_factory=list)
 
 

@@ -19,6 +19,7 @@ from hutch.agent.kit import NO_KIT, Kit
 from hutch.agent.parts import Parts
 from hutch.agent.revision import revise, revised_facts
 from hutch.agent.session import Session
+from hutch.agent.turns import check_key
 from hutch.drivers import open_driver
 from hutch.errors import HutchError, NotFoundError, SandboxError, SpecError, UsageError
 from hutch.events import EVENT, SANDBOX_EVENT, CheckpointEvent, Usage
@@ -172,8 +173,8 @@ async def _create(
 ) -> Parts:
     """Make a sandbox. Its row comes before its container and goes after it, so neither is ever orphaned."""
     ledger, driver, spec = open_ledger(), open_driver(), checked.spec
-    if key is not None and not (isinstance(key, str) and 0 < len(key) <= 500 and key.isprintable()):
-        raise UsageError("a key is a printable string of 1 to 500 characters")
+    if key is not None:
+        check_key(key)
     sandbox = os.urandom(6).hex()
     stored = without_keys(spec).to_dict()
     facts = {

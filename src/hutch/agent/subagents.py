@@ -6,11 +6,12 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import logging
 from typing import TYPE_CHECKING
 
 from hutch.agent.delegation import SubagentTool, variables_read
 from hutch.agent.kit import Kit
-from hutch.errors import HutchError
+from hutch.errors import HutchError, TurnError
 from hutch.events import SubagentEvent
 from hutch.ledger import Change
 from hutch.ledger.rows import Json
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 MAX_DEPTH = 3
 MAX_RUNNING = 16  # under one top agent
 MAX_PER_TURN = 100
+logger = logging.getLogger("hutch")
 
 
 @dataclasses.dataclass
@@ -132,7 +134,10 @@ class Subagents:
                 text, is_error = _report(await self._work(task_id, child), typed=bool(child.record["output"]))
             except (HutchError, OSError) as error:
                 self._session.require_live()
-                text, is_error = f"The sub-agent failed: {error}", True
+                # Only a turn's own error is the model's business: the others can name the host's paths.
+                logger.warning("the sub-agent %s failed: %s", child.record["tool"], error)
+                why = error if isinstance(error, TurnError) else type(error).__name__
+                text, is_error = f"The sub-agent failed: {why}", True
             await self._save(task_id, {**child.record, "message": "", "text": text, "is_error": is_error})
             if child.parts:
                 await child.parts.close()
@@ -190,7 +195,7 @@ class Subagents:
         if row:
             await opening.discard(await self._session.ledger.claim(row.id, takeover=True))
         if not tool:
-            raise HutchError("its tool was not passed to resume")
+            raise TurnError("its tool was not passed to resume")
         if tool.branch:
             saved = await leader.checkpoints.save(f"for {tool.name}")
             return await opening.branch(leader, saved, key, dict(tool.spec), kit=kit, leader=leader)  # type: ignore[arg-type]

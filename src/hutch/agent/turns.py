@@ -18,6 +18,7 @@ from hutch.ledger.rows import Json
 from hutch.output import Shape
 from hutch.turn import Events, Receipt, Turn
 
+MAX_KEY = 500
 MAX_QUEUED = 1000
 MAX_MESSAGE = 16 * 1024 * 1024
 
@@ -85,6 +86,8 @@ class Turns:
         """
         self._session.require_live()
         check_message(plan["message"])
+        if key is not None:
+            check_key(key)
         if len(self._queue) + len(self._arrivals) >= MAX_QUEUED:
             raise UsageError(f"at most {MAX_QUEUED} turns can be queued")
         arrival = self._session.spawn(self._accept(plan, key, joining, shape))
@@ -223,6 +226,11 @@ class Turns:
             await session.save(start, change=change, note=None)
         else:
             await session.log.append(start, change=change)
+
+
+def check_key(key: str) -> None:
+    if not (isinstance(key, str) and 0 < len(key) <= MAX_KEY and key.isprintable()):
+        raise UsageError(f"a key is a printable string of 1 to {MAX_KEY} characters")
 
 
 def check_message(message: str) -> None:

@@ -50,6 +50,9 @@ COMMANDS = {
         ("branch", "history:branch", "make a new sandbox from a checkpoint"),
         ("rewind", "history:rewind", "take a sandbox back to a checkpoint"),
     ],
+    "Server": [
+        ("serve", "serve:serve", "serve agents over HTTP, with a page to watch them in"),
+    ],
 }
 _TARGETS = {name: target for group in COMMANDS.values() for name, target, _ in group}
 

@@ -12,14 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from hutch.errors import NotFoundError, OwnershipError, StorageError
+from hutch.errors import NotFoundError, OwnershipError, StorageError, UsageError
 from hutch.ledger import schema
 from hutch.ledger.rows import Change, Claim, Json, SandboxRow, TurnRow
-from hutch.settings import state_dir
+from hutch.settings import load_settings, state_dir
 
 T = TypeVar("T")
 
@@ -40,8 +39,8 @@ class Connection(Protocol):
 
 
 class Database(Protocol):
-    def transaction(self, *, write: bool) -> AbstractContextManager[Connection]:
-        """Commits if the block ends well. Failures are StorageError."""
+    def transact(self, query: Callable[[Connection], T], *, write: bool) -> T:
+        """Run a query and, unless it raises, commit it exactly once. Failures are StorageError."""
 
     def announce(self, db: Connection, owner: str) -> None:
         """Make `is_alive(owner)` true, in every process, until this one ends."""
@@ -51,14 +50,24 @@ class Database(Protocol):
 
 def open_ledger() -> Ledger:
     """The user's ledger. Nothing is opened until it is needed."""
-    return _ledger_at(state_dir() / "ledger.db", os.getpid())
+    return _ledger_at(load_settings().ledger or state_dir() / "ledger.db", os.getpid())
 
 
 @functools.lru_cache(maxsize=16)
-def _ledger_at(path: Path, pid: int) -> Ledger:
-    from hutch.ledger.sqlite import Sqlite
+def _ledger_at(place: str | Path, pid: int) -> Ledger:
+    if isinstance(place, Path):
+        from hutch.ledger.sqlite import Sqlite
 
-    return Ledger(Sqlite(path))
+        return Ledger(Sqlite(place))
+    if not place.startswith(("postgresql://", "postgres://")):
+        raise UsageError("HUTCH_LEDGER must be a postgresql:// URL; HUTCH_HOME moves the SQLite ledger")
+    try:
+        from hutch.ledger.postgres import Postgres
+    except ImportError:
+        raise UsageError(
+            "a PostgreSQL ledger needs hutch to be installed with its `postgres` extra"
+        ) from None
+    return Ledger(Postgres(place))
 
 
 class Ledger:
@@ -316,11 +325,7 @@ class Ledger:
 
     def _transact(self, query: Callable[[Connection], T], write: bool) -> T:
         if not self._id:
-            with contextlib.suppress(StorageError), self._database.transaction(write=False) as db:
-                self._id = schema.id_if_current(db)
-        if not self._id:
-            with self._database.transaction(write=True) as db:
-                ledger_id = schema.migrate(db)
-            self._id = ledger_id
-        with self._database.transaction(write=write) as db:
-            return query(db)
+            with contextlib.suppress(StorageError):
+                self._id = self._database.transact(schema.id_if_current, write=False)
+            self._id = self._id or self._database.transact(schema.migrate, write=True)
+        return self._database.transact(query, write=write)

@@ -8,12 +8,15 @@ import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from hutch.errors import StorageError
 from hutch.ledger.ledger import Connection
 from hutch.ledger.suspended import writer_woken
+
+T = TypeVar("T")
 
 BUSY_TIMEOUT = 60
 BUSY_STEP = 0.5
@@ -26,15 +29,14 @@ class Sqlite:
         self._db: sqlite3.Connection | None = None
         self._shm = 0
 
-    @contextlib.contextmanager
-    def transaction(self, *, write: bool) -> Iterator[Connection]:
+    def transact(self, query: Callable[[Connection], T], *, write: bool) -> T:
         try:
             db = self._db = self._db or self._connect()
             with db:
                 self._patiently(db, "BEGIN IMMEDIATE" if write else "BEGIN")
                 if not write:
                     self._patiently(db, "PRAGMA schema_version")  # takes the read lock
-                yield db
+                return query(db)
         except (sqlite3.Error, OSError) as error:
             raise self._explain(error) from None
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from hutch import Agent, TurnError, TurnResult
 
 REQUEST = (
-    "This conversation is about to be replaced by an empty one. Write down "
-    "the task, what is done, what is left, the files that matter, and what was tried and failed. Use no tools."
+    "This conversation is about to be replaced by an empty one. Using no tools, write down the task, "
+    "what is done, what is left, the files that matter, and what was tried and failed."
 )
 
 

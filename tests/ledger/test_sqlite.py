@@ -1,4 +1,4 @@
-"""Ownership, atomic writes, and queries that stay quick."""
+"""What is particular to SQLite: its owners' locks, its files, and queries that stay quick."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hutch.errors import NotFoundError, OwnershipError, StorageError
+from hutch.errors import OwnershipError, StorageError
 from hutch.ledger import Change, Claim, EventRow, Ledger, TurnRow
 from hutch.ledger.sqlite import Sqlite
 from rig import until
@@ -85,7 +85,7 @@ async def test_a_dead_owner_blocks_no_one_even_if_a_child_that_it_forked_lives(l
 
 async def test_an_owner_that_is_suspended_mid_write_blocks_no_one_and_stays_suspended(ledger, path):
     suspend = (
-        "with database.transaction(write=True):\n print()\n os.kill(os.getpid(), signal.SIGSTOP)\ninput()"
+        "database.transact(lambda _: print() or os.kill(os.getpid(), signal.SIGSTOP), write=True)\ninput()"
     )
     async with owner(path, suspend) as process:
         await process.stdout.readline()
@@ -100,25 +100,6 @@ async def test_an_owner_that_is_suspended_mid_write_blocks_no_one_and_stays_susp
         process.send_signal(signal.SIGCONT)
         await process.communicate(b"\n")
         assert process.returncode == 0
-
-
-async def test_of_many_that_race_to_make_a_ledger_and_a_key_one_wins(path):
-    racers = [Ledger(Sqlite(path)) for _ in range(8)]
-    rows = await asyncio.gather(*(r.create(f"id{n}", "test", "key", {}, {}) for n, r in enumerate(racers)))
-
-    assert sum(row is not None for row in rows) == 1
-    assert len({await racer.id() for racer in racers}) == 1
-
-
-async def test_a_lapsed_claim_can_neither_write_nor_release_nor_delete(ledger, claim):
-    await ledger.claim(claim.sandbox, takeover=True)
-    for attempt in (ledger.write(claim, Change(events=texts(1))), ledger.delete(claim), ledger.verify(claim)):
-        with pytest.raises(OwnershipError, match="taken over"):
-            await attempt
-    await ledger.release(claim)
-
-    assert (await ledger.find(claim.sandbox)).owner
-    assert await ledger.events(claim.sandbox, 0) == []
 
 
 async def test_a_write_that_does_not_fit_leaves_no_part_behind(ledger, claim, database):
@@ -150,22 +131,6 @@ async def test_a_claim_that_could_not_be_released_is_released_when_it_can_be(led
         return not (await onlooker.find(claim.sandbox)).owner
 
     await until(released)
-
-
-async def test_a_name_is_an_id_then_a_key_then_a_prefix_that_fits_one(ledger, claim):
-    await ledger.create("abd456", "test", "abc", {}, {})
-    await ledger.create("fff789", "test", "abd456", {}, {})
-
-    assert [(await ledger.find(name)).id for name in ("abd456", "abc", "abc1")] == [
-        "abd456",
-        "abd456",
-        "abc123",
-    ]
-    with pytest.raises(NotFoundError, match="could be any of"):
-        await ledger.find("ab")
-    for name in ("", "%", "a_c", "' OR 1 --"):
-        with pytest.raises(NotFoundError, match="no sandbox"):
-            await ledger.find(name)
 
 
 async def test_the_files_are_private_and_shrink_when_a_sandbox_is_deleted(ledger, claim, database, path):

@@ -1,0 +1,116 @@
+"""What a ledger does, whichever database it is in."""
+
+import asyncio
+
+import pytest
+
+from hutch.errors import NotFoundError, OwnershipError, StorageError
+from hutch.ledger import Change, Claim, EventRow, Ledger, TurnRow
+from hutch.ledger.postgres import Postgres
+from hutch.ledger.sqlite import Sqlite
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def connect(request, home):
+    """Makes ledgers that share one database, as those of different processes do."""
+    if request.param == "sqlite":
+        return lambda: Ledger(Sqlite(home / "state" / "ledger.db"))
+    url = request.getfixturevalue("postgres").new_database()
+    return lambda: Ledger(Postgres(url))
+
+
+@pytest.fixture
+def ledger(connect):
+    return connect()
+
+
+@pytest.fixture
+async def claim(ledger):
+    row = await ledger.create("abc123", "test", None, {"fact": 1}, {})
+    return Claim(row.id, row.epoch)
+
+
+def texts(*numbers):
+    return [EventRow(seq, 1, "text", '{"text": "é%s?"}') for seq in numbers]
+
+
+async def test_of_many_that_race_to_make_a_ledger_and_a_key_one_wins(connect):
+    racers = [connect() for _ in range(8)]
+    rows = await asyncio.gather(*(r.create(f"id{n}", "test", "key", {}, {}) for n, r in enumerate(racers)))
+
+    assert sum(row is not None for row in rows) == 1
+    assert len({await racer.id() for racer in racers}) == 1
+
+
+async def test_a_lapsed_claim_can_neither_write_nor_release_nor_delete(ledger, claim):
+    await ledger.claim(claim.sandbox, takeover=True)
+    for attempt in (ledger.write(claim, Change(events=texts(1))), ledger.delete(claim), ledger.verify(claim)):
+        with pytest.raises(OwnershipError, match="taken over"):
+            await attempt
+    await ledger.release(claim)
+
+    assert (await ledger.find(claim.sandbox)).owner
+    assert await ledger.events(claim.sandbox, 0) == []
+
+
+async def test_a_name_is_an_id_then_a_key_then_a_prefix_that_fits_one(ledger, claim):
+    await ledger.create("abd456", "test", "abc", {}, {})
+    await ledger.create("fff789", "test", "abd456", {}, {})
+
+    assert [(await ledger.find(name)).id for name in ("abd456", "abc", "abc1")] == [
+        "abd456",
+        "abd456",
+        "abc123",
+    ]
+    with pytest.raises(NotFoundError, match="could be any of"):
+        await ledger.find("ab")
+    for name in ("", "%", "a_c", "' OR 1 --"):
+        with pytest.raises(NotFoundError, match="no sandbox"):
+            await ledger.find(name)
+
+
+async def test_there_is_one_owner_until_it_lets_go(ledger, claim, connect):
+    others = [connect() for _ in range(4)]
+    with pytest.raises(OwnershipError, match="is owned by process"):
+        await others[0].claim(claim.sandbox)
+    await ledger.release(claim)
+    outcomes = await asyncio.gather(*(other.claim(claim.sandbox) for other in others), return_exceptions=True)
+    assert [outcome.epoch for outcome in outcomes if not isinstance(outcome, OwnershipError)] == [2]
+
+
+async def test_all_that_is_written_is_read_back_by_another(ledger, claim, connect):
+    events = [*texts(1, 2), EventRow(3, None, "usage", "{}")]
+    turns = [TurnRow(1, "ended", 0, "key", {}), TurnRow(2, "running", 2, None, {"message": "\0"})]
+    records, blobs = {("kind", "name"): {"a": 1}}, {"patch": bytes(range(256))}
+    await ledger.write(
+        claim, Change(events, turns, (2**40, 7), "open", {"n": 1}, {"fact": 2}, records, blobs)
+    )
+
+    other, sandbox = connect(), claim.sandbox
+    [row] = await other.sandboxes()
+    assert (row.last_seq, row.stored, row.status, row.facts) == (3, (2**40, 7), "open", {"fact": 2})
+    assert await other.events(sandbox, 1) == [(event.seq, event.body) for event in events[1:]]
+    assert await other.events(sandbox, 0, landmarks=True) == [(3, "{}")]
+    assert [await other.turn_with_key(sandbox, "key"), *await other.open_turns(sandbox)] == turns
+    assert (await other.busy_sandboxes(), await other.last_turn_number(sandbox)) == ({sandbox}, 2)
+    assert await other.records(sandbox, "kind") == {"name": {"a": 1}}
+    assert await other.blob(sandbox, "patch") == blobs["patch"]
+
+    await ledger.delete(claim)
+    assert await other.sandboxes(closed=True) == await other.events(sandbox, 0) == []
+
+
+async def test_a_write_that_fails_leaves_no_part_behind(ledger, claim):
+    with pytest.raises(StorageError):
+        await ledger.write(claim, Change(events=texts(1, 1), facts={"fact": 2}))
+    assert (await ledger.find(claim.sandbox)).facts == {"fact": 1}
+    assert await ledger.events(claim.sandbox, 0) == []
+
+
+async def test_the_first_post_stands_and_a_closed_sandbox_frees_its_key(ledger, connect):
+    row = await ledger.create("one", "test", "key", {}, {})
+    assert [await connect().post("one", "decision", "a", {"n": n}) for n in (1, 2)] == [True, False]
+    assert await ledger.record("one", "decision", "a") == {"n": 1}
+    await ledger.write(Claim(row.id, row.epoch), Change(status="closed"))
+    assert await ledger.create("two", "test", "key", {}, {})
+    assert (await ledger.find("key")).id == "two"
