@@ -36,6 +36,8 @@ async def run(
         ws="websockets-sansio",
         ws_max_size=4096,  # clients have nothing to say
         ws_per_message_deflate=False,
+        ws_ping_timeout=None,  # a slow reader is slow to answer a ping, too
+        timeout_keep_alive=75,  # longer than clients and proxies keep a connection, so they close it first
         timeout_graceful_shutdown=2,
     )
     web = _Uvicorn(config)
