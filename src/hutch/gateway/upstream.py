@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-
-import httpx
+from typing import TYPE_CHECKING
 
 from hutch.gateway.exchange import Exchange, Refusal
 from hutch.office import httpx_options
 from hutch.threads import finish, in_thread
 from hutch_bridge.link import Fault
 
+# Importing httpx takes a tenth as long as a load, so it is done while the CLI starts.
+if TYPE_CHECKING:
+    import httpx
+
 # A model may think for minutes before its first byte.
-TIMEOUT = httpx.Timeout(900, connect=30, pool=None)
+TIMEOUT = {"connect": 30, "read": 900, "write": 900, "pool": None}
 MAX_ERROR = 1024 * 1024
 
 _HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "content-length"}
@@ -35,10 +38,7 @@ class Upstream:
 
     async def prepare(self) -> httpx.AsyncClient:
         if not self._client:
-            limits = httpx.Limits(max_connections=None, keepalive_expiry=60)
-            client = await in_thread(
-                lambda: httpx.AsyncClient(timeout=TIMEOUT, limits=limits, **httpx_options())
-            )
+            client = await in_thread(_new_client)
             self._client = self._client or client
         return self._client
 
@@ -52,6 +52,8 @@ class Upstream:
     ) -> AsyncIterator[httpx.Response]:
         """Send the request with `secrets` as further headers. A failure to get a reply is a Refusal."""
         client = self._client or await self.prepare()
+        import httpx
+
         asked = exchange.request
         headers = {
             name.lower(): value for name, value in asked.headers.items() if name.lower() not in _NOT_SENT
@@ -64,7 +66,7 @@ class Upstream:
                 url,
                 headers=headers,
                 content=exchange.body,
-                extensions={"timeout": TIMEOUT.as_dict()},
+                extensions={"timeout": TIMEOUT},
             )
             response = await client.send(request, stream=True)
         except (httpx.LocalProtocolError, UnicodeError):
@@ -79,6 +81,13 @@ class Upstream:
             raise Fault("closed", f"the reply from {origin} broke off ({type(error).__name__})") from None
         finally:
             await finish(response.aclose())
+
+
+def _new_client() -> httpx.AsyncClient:
+    import httpx
+
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=60)
+    return httpx.AsyncClient(timeout=httpx.Timeout(**TIMEOUT), limits=limits, **httpx_options())
 
 
 async def relay(
