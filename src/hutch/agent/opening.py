@@ -20,8 +20,9 @@ from hutch.agent.parts import Parts
 from hutch.agent.revision import revise, revised_facts
 from hutch.agent.session import Session
 from hutch.agent.turns import check_key
+from hutch.agent.visit import claimed
 from hutch.drivers import open_driver
-from hutch.errors import HutchError, NotFoundError, SandboxError, SpecError, UsageError
+from hutch.errors import HutchError, NotFoundError, OwnershipError, SandboxError, SpecError, UsageError
 from hutch.events import EVENT, SANDBOX_EVENT, CheckpointEvent, Usage
 from hutch.gateway.meter import cost_of
 from hutch.images import bundles
@@ -158,8 +159,11 @@ async def open_by_key(
         elif row.owner:
             await asyncio.sleep(0.1)  # another process is making it
         else:
-            with contextlib.suppress(HutchError):  # its maker died, and others may be clearing it away too
-                await discard(await ledger.claim(row.id))
+            # Its maker died, unless it has only just finished. Others may be clearing it away too.
+            with contextlib.suppress(OwnershipError, NotFoundError):
+                async with claimed(row.id) as held:
+                    if held.status == "creating":
+                        await discard(held)
 
 
 async def _create(
