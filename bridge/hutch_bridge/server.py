@@ -85,6 +85,7 @@ class Bridge:
         self._listener = await self._requests.listen()
         self._idling = self._keep(self._stop_when_idle())
         await self._done.wait()
+        loop.remove_reader(door)  # a host that comes now must find it stopped, and start it again
         if self._runs:
             await self._runs.stop()
             self.around.journal.flush()
