@@ -59,16 +59,20 @@ class Backlog:
 async def list_sandboxes(*, closed: bool = False) -> list[SandboxInfo]:
     """Newest first. Closed ones, of which only the log is left, are listed if asked for."""
     ledger = open_ledger()
-    # In this order, a sandbox that is being made cannot look untracked.
+    # The ledger is read on both sides of the engine, so that one being made or closed cannot look untracked.
+    before = await ledger.sandboxes()
     found = await open_driver().containers()
     rows, busy = await ledger.sandboxes(closed=closed), await ledger.busy_sandboxes()
     containers = {c.name: c for c in found if c.labels.get(marks.KIND) == "sandbox"}
+    for name in {row.facts["container"] for row in rows if row.status == "open"} - containers.keys():
+        if made_since := await open_driver().container(name):
+            containers[name] = made_since
     listed = [_describe(row, containers.get(row.facts["container"]), row.id in busy) for row in rows]
     for place, info in enumerate(listed):
         if info.id in busy and (asked := await ledger.records(info.id, "approval")):
             decided = await ledger.records(info.id, "decision")
             listed[place] = replace(info, approvals=len(asked.keys() - decided.keys()))
-    known = {row.id for row in rows}
+    known = {row.id for row in (*before, *rows)}
     for container in containers.values():
         if container.labels[marks.SANDBOX] not in known:
             labels, made = container.labels, container.created
