@@ -61,11 +61,13 @@ class Agent:
         hooks: HookSource = None,
         approve: Approver | None = None,
         on_progress: OnProgress | None = None,
+        record: str | os.PathLike[str] | None = None,
     ) -> Opening[Agent]:
         """Start a new sandbox, building what is not cached. It is ready once the CLI has answered.
 
         `env` supplies the spec's `${VAR}`s before the host's environment does; names that the spec does not
         read are added to its `env`. If this fails or is cancelled, nothing is left but finished layers.
+        `record` is a new file for its model calls, which `hutch.testing.ReplayedModel` plays back.
         """
         return opening_agent(
             lambda: opening.load(
@@ -74,7 +76,7 @@ class Agent:
                 workspace=workspace,
                 env=env,
                 on_progress=on_progress,
-                kit=Kit.of(tools, hooks, approve),
+                kit=Kit.of(tools, hooks, approve, record),
             ),
             temporary=True,
         )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from hutch.agent.approvals import Approver
 from hutch.errors import UsageError
+from hutch.gateway.recording import Recorder
 from hutch.hooks import HOOK_NAMES, Hooks
 from hutch.tools import Tool, tool
 
@@ -20,15 +22,20 @@ class Kit:
     tools: tuple[Tool, ...] = ()
     hooks: tuple[Hooks, ...] = ()
     approve: Approver | None = None
+    recorder: Recorder | None = None
 
     @staticmethod
     def of(
-        tools: Iterable[ToolSource] = (), hooks: HookSource = None, approve: Approver | None = None
+        tools: Iterable[ToolSource] = (),
+        hooks: HookSource = None,
+        approve: Approver | None = None,
+        record: str | os.PathLike[str] | None = None,
     ) -> Kit:
         gathered = (hooks,) if isinstance(hooks, Hooks) else tuple(hooks or ())
         if not all(isinstance(item, Hooks) for item in gathered):
             raise UsageError("hooks must be a Hooks, or a list of them")
-        return Kit(tuple(item if isinstance(item, Tool) else tool(item) for item in tools), gathered, approve)
+        made = tuple(item if isinstance(item, Tool) else tool(item) for item in tools)
+        return Kit(made, gathered, approve, None if record is None else Recorder(record))
 
     @property
     def all_tools(self) -> list[Tool]:

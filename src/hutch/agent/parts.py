@@ -55,7 +55,10 @@ class Parts:
         self.spending: Spending = Spending(session, leader.spending if leader else None)
         self.desk: Desk = leader.desk if leader else Desk(session, kit.approve)
         self.upstream = Upstream()
-        self.gateway = ModelGateway(lambda: (session.spec, session.access), self.spending, self.upstream)
+        recorder = leader.gateway.recorder if leader else kit.recorder
+        self.gateway: ModelGateway = ModelGateway(
+            lambda: (session.spec, session.access), self.spending, self.upstream, recorder
+        )
         conductor = Conductor(self)
         self.turns = Turns(session, conductor, self.spending)
         self.conversation = Conversation(session, self.turns)
