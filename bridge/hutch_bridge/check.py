@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from hutch_bridge import layout, processes
 from hutch_bridge.clis import find_adapter
@@ -23,14 +24,16 @@ from hutch_bridge.runs import START_TIMEOUT
 from hutch_bridge.state import State
 from hutch_bridge.workspace import remember_image
 
+# A working directory or a home may be any folder, even "/". One that holds any of these is not handed over.
+KEPT_BY_ROOT = ("/bin", "/dev", "/etc", "/tmp", "/usr/bin", "/usr/sbin", layout.ROOT, layout.STATE)
+
 
 async def check(config: dict[str, str]) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, processes.reap)
     place = Place(config["workdir"], config["user"], {})
     for folder in {"/workspace", place.workdir, place.user.home, layout.CACHE}:
-        existed = os.path.isdir(folder)
         os.makedirs(folder, exist_ok=True)
-        if place.user.uid != 0 and (not existed or folder in ("/workspace", place.user.home)):
+        if place.user.uid != 0 and not any(Path(kept).is_relative_to(folder) for kept in KEPT_BY_ROOT):
             owner = f"{place.user.uid}:{place.user.gid}"
             subprocess.run(["chown", "-hR", "--from=0", owner, folder], check=True)
     os.makedirs(layout.STATE, mode=0o700, exist_ok=True)

@@ -73,11 +73,11 @@ class Sandbox:
         channel = await self.open("exec", _request(command, cwd, env, user, timeout) | options)
         try:
             with translated():
-                await channel.receive()
+                started = await channel.receive()
         except BaseException:
             channel.close()
             raise
-        return Process(channel, timeout, self._memory)
+        return Process(channel, timeout, self._memory, started["pid"])
 
     async def read_bytes(self, path: str) -> bytes:
         """A file's content, up to 1 GiB. `download` has no limit."""
