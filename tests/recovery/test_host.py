@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from hutch import Agent
-from hutch.agent import housekeeping
+from hutch import Agent, tool
+from hutch.agent import housekeeping, session
 from hutch.agent.visit import visit
-from hutch.errors import OwnershipError, UsageError
+from hutch.errors import OwnershipError, SandboxError, UsageError
 from hutch.inventory import read_log
-from hutch.testing import Reply
+from hutch.testing import Reply, ToolCall
 from recovery.checks import gated, open_gate, said_by_user, state_of, types, whole_log
 from recovery.host import host
 from rig import container_of, docker, first, until
@@ -132,6 +132,23 @@ async def test_a_second_terminal_follows_and_aborts_without_taking_over(agent, m
     assert [(await running).status, (await queued).status] == ["aborted", "aborted"]
     assert not await housekeeping.abort(agent.sandbox_id)
     assert (await agent.prompt("third")).text == "Still mine."
+
+
+async def test_a_host_tool_can_let_go_of_the_agent_that_called_it(spec, model, monkeypatch):
+    monkeypatch.setattr(session, "GRACE", 0.2)
+
+    @tool
+    async def pause() -> None:
+        """Pause until tomorrow."""
+        await agent.stop()
+
+    model.play(ToolCall("pause"))
+    agent = await Agent.load(spec, tools=[pause])
+    with pytest.raises(SandboxError, match="was stopped"):
+        await agent.prompt("go")
+    await agent.detach()
+
+    assert await state_of(agent.sandbox_id) == "parked"
 
 
 async def test_an_idempotency_key_gives_the_same_turn_after_a_resume(agent, model):

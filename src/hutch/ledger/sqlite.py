@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 BUSY_TIMEOUT = 60
 BUSY_STEP = 0.5
+MAX_IDLE_WAL = 16 * 1024 * 1024  # one large write would otherwise leave the file at its size
 
 
 class Sqlite:
@@ -70,6 +71,7 @@ class Sqlite:
             self._patiently(db, "PRAGMA auto_vacuum = FULL")
         self._patiently(db, "PRAGMA journal_mode = WAL")
         self._patiently(db, "PRAGMA synchronous = FULL")
+        self._patiently(db, f"PRAGMA journal_size_limit = {MAX_IDLE_WAL}")
         return db
 
     def _patiently(self, db: sqlite3.Connection, statement: str) -> sqlite3.Cursor:
