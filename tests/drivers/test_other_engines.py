@@ -15,6 +15,8 @@ import trustme
 from hutch import Agent
 from hutch.drivers import open_driver
 from hutch.images.build import build
+from hutch.images.marks import layer_tag
+from hutch.images.plan import keys, plan
 from hutch.settings import load_settings
 from hutch.spec.checking import check
 from hutch.testing import Shell
@@ -37,8 +39,10 @@ def folder():
 
 @contextlib.asynccontextmanager
 async def engine(script, folder, spec, monkeypatch, **variables):
-    """Run an engine, give it the spec's snapshot, and point DOCKER_HOST at it."""
-    snapshot = await build(open_driver(), check(spec))
+    """Run an engine, give it the CLI's layer, and point DOCKER_HOST at it."""
+    checked, base = check(spec), load_settings().base_image
+    await build(open_driver(), checked)
+    cli_layer = layer_tag(keys((await open_driver().image(base)).id, plan(checked.spec, [], ""))[0])
     listener = variables.pop("listener", None)
     with (folder / "log").open("wb") as log, monkeypatch.context() as patch:
         argv = [*APART, "sh", "-c", f"{SETTLE_IN} && {script}"]
@@ -51,8 +55,7 @@ async def engine(script, folder, spec, monkeypatch, **variables):
 
         try:
             await until(answers)
-            images = [load_settings().base_image, snapshot.tag]
-            with subprocess.Popen(["docker", "save", *images], stdout=subprocess.PIPE) as saving:
+            with subprocess.Popen(["docker", "save", base, cli_layer], stdout=subprocess.PIPE) as saving:
                 subprocess.run([*there, "load", "--quiet"], stdin=saving.stdout, check=True)
             for name, value in {"DOCKER_HOST": f"unix://{folder}/socket", **variables}.items():
                 patch.setenv(name, value)
@@ -103,7 +106,7 @@ async def put_through_its_paces(spec, model):
 
 
 async def test_gvisor_runs_a_turn(folder, spec, model, monkeypatch):
-    runsc = {"path": shutil.which("runsc"), "runtimeArgs": ["--network=none", "--overlay=false"]}
+    runsc = {"path": shutil.which("runsc"), "runtimeArgs": ["--network=none"]}
     async with engine(dockerd(folder, runtimes={"runsc": runsc}), folder, spec, monkeypatch):
         agent = await put_through_its_paces({**spec, "runtime": "runsc"}, model)
         assert "gVisor" in (await agent.sandbox.exec("dmesg")).stdout

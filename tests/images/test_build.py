@@ -35,6 +35,15 @@ async def test_only_what_changed_and_what_follows_it_is_built_again(workshop):
     assert moved.ran == [*steps(4, 5), "bridge"]
 
 
+async def test_files_are_in_place_before_the_steps(workshop, tmp_path):
+    (tmp_path / "tool").write_text(f"#!/bin/sh\necho {workshop.name}")
+    (tmp_path / "tool").chmod(0o755)
+    files = {"bin/": str(tmp_path / "tool"), "~/.kit": str(tmp_path), "/srv/it's": str(tmp_path / "tool")}
+    with pytest.raises(BuildError) as raised:
+        await workshop.build(workshop.spec('bin/tool; ~/.kit/tool; "/srv/it\'s"; exit 1', files=files))
+    assert str(raised.value).split()[-4:] == ["1", *[workshop.name] * 3]
+
+
 async def test_a_failing_step_is_named_and_leaves_only_the_layers_before_it(workshop):
     spec = workshop.spec("sleep 300 & true", "echo why >&2; touch half; exit 17")
     with pytest.raises(BuildError) as raised:
