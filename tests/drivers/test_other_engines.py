@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import trustme
 
-from hutch import Agent
+from hutch import Agent, EngineError
 from hutch.drivers import open_driver
 from hutch.images.build import build
 from hutch.images.marks import layer_tag
@@ -85,7 +85,7 @@ async def put_through_its_paces(spec, model):
     setup = [{"name": "Seven", "run": "echo 7 | tee seven"}]
     agent = await Agent.load({**spec, "setup": setup}, on_progress=told.append)
     assert "7\n" in [progress.output for progress in told]
-    assert 'setup step 1 "Seven"' in [image.labels["hutch.step"] for image in await open_driver().images()]
+    assert any("Seven" in image.labels["hutch.step"] for image in await open_driver().images())
     assert (await agent.prompt("Work it out")).text == "It is 42."
     await agent.sandbox.write_file("data", data)
     with pytest.raises(TimeoutError):
@@ -105,12 +105,17 @@ async def put_through_its_paces(spec, model):
     return agent
 
 
-async def test_gvisor_runs_a_turn(folder, spec, model, monkeypatch):
+async def test_gvisor_runs_a_turn_unless_it_would_lose_the_work(folder, spec, model, monkeypatch):
     runsc = {"path": shutil.which("runsc"), "runtimeArgs": ["--network=none"]}
-    async with engine(dockerd(folder, runtimes={"runsc": runsc}), folder, spec, monkeypatch):
+    runtimes = {"runsc": runsc, "forgetful": {**runsc, "runtimeArgs": ["--network=none", "--overlay"]}}
+    async with engine(dockerd(folder, runtimes=runtimes), folder, spec, monkeypatch):
         agent = await put_through_its_paces({**spec, "runtime": "runsc"}, model)
         assert "gVisor" in (await agent.sandbox.exec("dmesg")).stdout
         await agent.close()
+
+        with pytest.raises(EngineError, match="its work would be lost"):
+            await Agent.load({**agent.spec.to_dict(), "runtime": "forgetful"})
+        assert await open_driver().containers() == []
 
 
 async def test_an_engine_behind_tls_runs_a_turn(folder, spec, model, monkeypatch):

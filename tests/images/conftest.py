@@ -60,7 +60,7 @@ class Workshop:
         # Children must go first, and images that were made within one second are listed in any order.
         for _ in range(10):
             if layers := self.layers():
-                subprocess.run(["docker", "rmi", "--force", *layers], capture_output=True)
+                subprocess.run(["docker", "rmi", "--force", "--no-prune", *layers], capture_output=True)
             else:
                 return
 

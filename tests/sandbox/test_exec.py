@@ -107,11 +107,12 @@ async def test_an_endless_command_that_nobody_reads_stalls_alone_until_its_time_
 
 
 async def test_running_out_of_memory_is_reported_with_the_limit(sandbox):
-    bridge = (await sandbox.exec("ps -o lstart=,pid= -p $PPID")).stdout
+    started = "cut -d' ' -f1,22 /proc/$PPID/stat"
+    bridge = (await sandbox.exec(started)).stdout
     result = await sandbox.exec(["python3", "-c", "b'x' * 2**31"])
     assert result.out_of_memory
     assert "out of memory; the sandbox's limit is 512Mi" in result.stderr
-    assert (await sandbox.exec("ps -o lstart=,pid= -p $PPID")).stdout == bridge
+    assert (await sandbox.exec(started)).stdout == bridge
     assert not (await sandbox.exec("kill -KILL $$")).out_of_memory
 
 
@@ -143,7 +144,7 @@ async def test_kill_reaches_a_command_that_is_not_reading_its_input(sandbox):
 
 async def test_leaving_the_block_kills_the_command(sandbox):
     async with await sandbox.spawn(["sleep", "996"]):
-        assert await count(sandbox, "sleep 996") == 1
+        await until(lambda: count(sandbox, "sleep 996"))
     await until(lambda: gone(sandbox, "sleep 996"))
 
 

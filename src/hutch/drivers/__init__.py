@@ -59,7 +59,8 @@ class Driver(Protocol):
     async def describe(self) -> str:
         """The engine's version and address, for people."""
 
-    async def create(self, blueprint: Blueprint) -> None: ...
+    async def create(self, blueprint: Blueprint) -> None:
+        """One with a runtime of its own is also started, to see that the runtime keeps its files."""
 
     async def start(self, container: str) -> None:
         """Start it, unless it is running."""

@@ -18,20 +18,18 @@ from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest
 from docker.utils import parse_repository_tag
 
-from hutch.drivers import Blueprint, Container, Image, Limits
+from hutch.drivers import Blueprint, Container, Image, Limits, docker_commit
 from hutch.drivers.docker_context import ENGINE_VARIABLES, client_options
 from hutch.drivers.docker_stream import join, pieces_of
 from hutch.errors import EngineError, EngineUnreachableError, SandboxError, StorageError
 from hutch.threads import finish_in_thread, in_thread
+from hutch_bridge import layout
 
 T = TypeVar("T")
 
 OLDEST_API = "1.41"
 HOSTNAME = "hutch"
-SIGNATURE = "committed by hutch"
 MAX_PROCESSES = 4096
-# overlay2 stops at 125 layers. A deeper image is flattened in good time.
-MAX_DEPTH = 110
 # What apt-get, and switching to another user, need.
 CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"]
 
@@ -50,6 +48,7 @@ class DockerDriver:
         self._options = client_options()
         self.endpoint: str = self._options["base_url"]
         self._client: docker.APIClient | None = None
+        self._is_podman = False
         self._connecting = threading.Lock()
 
     @property
@@ -68,15 +67,18 @@ class DockerDriver:
         )
         # Before the first call, or REQUESTS_CA_BUNDLE would take the place of the engine's own authority.
         client.trust_env = False
-        client._version = client.version(api_version=False)["ApiVersion"]
+        version = client.version(api_version=False)
+        client._version, self._is_podman = version["ApiVersion"], "Podman" in str(version.get("Components"))
         return client
 
     async def describe(self) -> str:
         version = await self._ask(lambda: self._api.version())
-        return f"Docker {version['Version']} at {self.endpoint}"
+        return f"{'Podman' if self._is_podman else 'Docker'} {version['Version']} at {self.endpoint}"
 
     async def create(self, blueprint: Blueprint) -> None:
         await self._do(lambda: self._create(blueprint))
+        if blueprint.runtime:
+            await self._require_lasting_files(blueprint.name, blueprint.runtime)
 
     async def start(self, container: str) -> None:
         await self._do(lambda: self._api.start(container))
@@ -151,11 +153,7 @@ class DockerDriver:
 
     async def commit(self, container: str, tag: str, labels: Mapping[str, str]) -> Image:
         def commit() -> Image:
-            parent = self._api.inspect_image(self._api.inspect_container(container)["Image"])
-            if len(parent["RootFS"]["Layers"]) < MAX_DEPTH:
-                self._api.commit(container, *tag.split(":"), message=SIGNATURE, conf={"Labels": dict(labels)})
-            else:
-                self._flatten(container, tag, labels, parent["Config"]["Env"] or [])
+            docker_commit.commit(self._api, container, tag, labels, is_podman=self._is_podman)
             return _image(self._api.inspect_image(tag))
 
         return await self._do(commit)
@@ -174,7 +172,7 @@ class DockerDriver:
                 with contextlib.suppress(NotFound):
                     found = self._api.inspect_image(listed["Id"])
                     # An image that someone built on one of hutch's has its labels, but not its comment.
-                    if found.get("Comment") == SIGNATURE:
+                    if found.get("Comment") == docker_commit.SIGNATURE:
                         yield _image(found)
 
         return await self._ask(lambda: list(inspect_all()))
@@ -261,29 +259,18 @@ class DockerDriver:
     def _machine(self) -> dict[str, Any]:
         return dict(self._api.info())
 
-    def _flatten(self, container: str, tag: str, labels: Mapping[str, str], env: list[str]) -> None:
-        def quoted(pair: Sequence[str]) -> str:
-            value = pair[1].replace("\\", "\\\\").replace('"', '\\"').replace("$", "\\$")
-            return f'{pair[0]}="{value}"'
-
-        changes = [f"ENV {quoted(variable.split('=', 1))}" for variable in env]
-        changes += [f"LABEL {quoted(label)}" for label in labels.items()]
-        repository, version = tag.split(":")
-        running = self._api.inspect_container(container)["State"]["Running"]
-        with contextlib.ExitStack() as stack:
-            if running:
-                self._api.pause(container)
-                stack.callback(self._api.unpause, container)
-            # docker-py's own import cannot set the comment.
-            query = {
-                "fromSrc": "-",
-                "repo": repository,
-                "tag": version,
-                "message": SIGNATURE,
-                "changes": changes,
-            }
-            url = self._api._url("/images/create")
-            self._api._result(self._api.post(url, params=query, data=self._api.export(container)))
+    async def _require_lasting_files(self, container: str, runtime: str) -> None:
+        """By default gVisor keeps what is written to itself, and a stop or a checkpoint would lose it all."""
+        mark = f"{layout.STATE}/{container}"
+        await self.start(container)
+        if await self.run(container, ["touch", mark], {}, lambda _: None) != 0:
+            raise EngineError(f"no command runs in a container on the runtime {runtime}")
+        url = self._api._url("/containers/{0}/archive", container)
+        if (await self._ask(lambda: self._api.head(url, params={"path": mark}))).status_code == 404:
+            raise EngineError(
+                f"the runtime {runtime} hides what is written from the engine, so its work would be lost; "
+                'add "--overlay2=none" to its runtimeArgs in the engine\'s daemon.json'
+            )
 
     async def _ask(self, call: Callable[[], T]) -> T:
         """A call that can be walked away from."""

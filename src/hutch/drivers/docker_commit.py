@@ -1,0 +1,41 @@
+"""Saves a container as an image. These calls block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+SIGNATURE = "committed by hutch"
+# overlay2 stops at 125 layers. A deeper image is flattened in good time.
+MAX_DEPTH = 110
+
+
+def commit(api: Any, container: str, tag: str, labels: Mapping[str, str], *, is_podman: bool) -> None:
+    parent = api.inspect_image(api.inspect_container(container)["Image"])
+    if len(parent["RootFS"]["Layers"]) >= MAX_DEPTH:
+        _flatten(api, container, tag, labels, parent["Config"]["Env"] or [])
+        return
+    # Podman ignores the config, and keeps the backslash before a quote.
+    unquoted = [(name, value.replace('"', "'")) for name, value in labels.items()]
+    changes = "\n".join(_instructions("LABEL", unquoted)) if is_podman else None
+    api.commit(container, *tag.split(":"), message=SIGNATURE, changes=changes, conf={"Labels": dict(labels)})
+
+
+def _flatten(api: Any, container: str, tag: str, labels: Mapping[str, str], env: list[str]) -> None:
+    changes = _instructions("ENV", (variable.split("=", 1) for variable in env))
+    changes += _instructions("LABEL", labels.items())
+    repository, version = tag.split(":")
+    with contextlib.ExitStack() as stack:
+        if api.inspect_container(container)["State"]["Running"]:
+            api.pause(container)
+            stack.callback(api.unpause, container)
+        # docker-py's own import cannot set the comment.
+        query = {"fromSrc": "-", "repo": repository, "tag": version, "message": SIGNATURE, "changes": changes}
+        api._result(api.post(api._url("/images/create"), params=query, data=api.export(container)))
+
+
+def _instructions(keyword: str, pairs: Iterable[Sequence[str]]) -> list[str]:
+    """Dockerfile lines, which have no way to spell a line break."""
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "$": "\\$", "\n": " ", "\r": " "})
+    return [f'{keyword} {name}="{value.translate(escapes)}"' for name, value in pairs]
