@@ -70,12 +70,23 @@ async def clear_away(folder: Path) -> None:
     for ledger in folder.glob("*/ledger.db"):
         with contextlib.closing(sqlite3.connect(ledger)) as db:
             labels += [f"hutch.ledger={id_}" for (id_,) in db.execute("SELECT id FROM ledger")]
-    for kind, options in (("container", ["--all"]), ("image", []), ("network", [])):
-        for label in labels:
-            if found := (await docker(kind, "ls", "--quiet", *options, f"--filter=label={label}")).split():
-                # Removing an image takes its unnamed parents with it, so some of these may have gone.
-                with contextlib.suppress(RuntimeError):
-                    await docker(kind, "rm", *([] if kind == "network" else ["--force"]), *found)
+    for label in labels:
+        await _remove_all("container", label, ["--all"], ["--force"])
+    for label in labels:
+        await _remove_all("image", label, ["--all"], ["--force"])
+        await _remove_all("network", label, [], [])
+
+
+async def _remove_all(kind: str, label: str, listing: list[str], removal: list[str]) -> None:
+    """An image can go only after those built on it, so this repeats for as long as it gets anywhere."""
+    before = None
+    while (found := await docker(kind, "ls", "--quiet", *listing, f"--filter=label={label}")) not in (
+        "",
+        before,
+    ):
+        before = found
+        with contextlib.suppress(RuntimeError):
+            await docker(kind, "rm", *removal, *found.split())
 
 
 async def run_section(name: str, folder: Path, quick: bool) -> None:
