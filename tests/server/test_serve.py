@@ -6,6 +6,7 @@ import contextlib
 import json
 
 import httpx
+import pytest
 from websockets.asyncio.client import connect
 
 from hutch import Agent, inventory
@@ -13,7 +14,7 @@ from hutch.agent import housekeeping
 from hutch.ledger import open_ledger
 from hutch.server.operations import OPERATIONS
 from hutch.testing import Reply, Shell
-from rig import container_of, docker, first
+from rig import container_of, docker, first, until
 
 WAIT = "echo waiting; until [ -e go ]; do sleep 0.05; done; echo went"
 
@@ -62,6 +63,33 @@ async def test_a_client_sees_every_event_once_though_the_server_is_killed_mid_tu
     ]
     assert (await open_ledger().find(other.sandbox_id)).epoch == 1
     await housekeeping.remove(other.sandbox_id, force=True)
+
+
+@pytest.mark.slow
+async def test_a_replica_streams_anothers_log_and_takes_over_its_turn(
+    postgres, command, spec, model, monkeypatch, tmp_path_factory
+):
+    monkeypatch.setenv("HUTCH_LEDGER", postgres.new_database())
+    model.play(Reply("One two.", tools=[Shell(WAIT)]), "Three four.")
+    replica = type(command)(tmp_path_factory.mktemp("replica"))
+    replica.name = command.name
+    await command.start(spec)
+    async with command.connect() as client:
+        agent, seen = await client.load("coder"), []
+        await first(agent.prompt("go"), "tool_update")
+    try:
+        await replica.start(spec)
+        reader = asyncio.create_task(read_as_a_browser_does(replica, agent.sandbox_id, seen))
+        await until(lambda: any(event["type"] == "tool_update" for _, event in seen))
+        await command.kill()
+        docker("exec", container_of(agent.sandbox_id), "touch", "/workspace/go")
+        await reader
+    finally:
+        await replica.kill()
+        replica.reservation.close()
+        await housekeeping.remove(agent.sandbox_id, force=True)
+    assert [int(seq) for seq, _ in seen] == list(range(1, len(seen) + 1))
+    assert "".join(event["text"] for _, event in seen if event["type"] == "text") == "One two.Three four."
 
 
 async def test_sigterm_detaches_and_a_generated_token_is_kept_and_never_printed(command, spec, model, home):

@@ -14,7 +14,7 @@ from hutch.agent.work import has_unapplied_work
 from hutch.drivers import Container, Image, open_driver
 from hutch.errors import NotFoundError, OwnershipError, SandboxError, UsageError
 from hutch.images import marks
-from hutch.ledger import Claim, SandboxRow, open_ledger
+from hutch.ledger import Change, Claim, SandboxRow, open_ledger
 from hutch.link import translated
 
 WEEK = 7 * 24 * 3600
@@ -51,6 +51,10 @@ async def stop(name: str) -> str:
     found = await open_ledger().find(name)
     require_open(found)
     async with claimed(found.id, takeover=True) as row:
+        # Until the next claim, this tells a server that the turn was stopped on purpose.
+        await open_ledger().write(
+            Claim(row.id, row.epoch), Change(facts={**row.facts, "stopped_in": row.epoch})
+        )
         await open_driver().stop(row.facts["container"])
     return row.id
 

@@ -11,7 +11,6 @@ from argparse import Namespace
 from pathlib import Path
 from urllib.parse import quote
 
-from hutch import envfile
 from hutch.cli.arguments import Argument, takes
 from hutch.cli.screen import BOLD, YELLOW, err, out
 from hutch.cli.specs import find_spec
@@ -38,7 +37,7 @@ async def serve(args: Namespace) -> None:
         raise UsageError(f"serving needs {error.name}; install hutch with its `server` extra") from None
 
     specs = [check(find_spec(name)).spec for name in args.specs]
-    given = os.environ.get("HUTCH_TOKEN") or envfile.values().get("HUTCH_TOKEN")
+    given = os.environ.get("HUTCH_TOKEN")
     token_file = state_dir() / "token"
     token = given or _stored_token(token_file)
     with _listen(args.host, args.port) as listener:

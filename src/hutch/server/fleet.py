@@ -22,6 +22,8 @@ from hutch.server.refusals import Refusal, logger, private, shutting_down
 from hutch.spec import AgentSpec
 
 RESUMES_AT_ONCE = 4
+ROUND = 5
+RETRY = 60
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Fleet:
         self._linger = linger
         self._berths: dict[Tag, _Berth] = {}
         self._feeds: WeakValueDictionary[str, Feed] = WeakValueDictionary()
+        self._retry_at: dict[str, float] = {}
         self._coming: set[Tag] = set()
         self.closing = asyncio.Event()
 
@@ -116,23 +119,14 @@ class Fleet:
                 await self._vacate(berth)
 
     async def tend(self) -> None:
-        """Take up the turns that were left unfinished; from then on, let go of agents that fall idle."""
-        slots = asyncio.Semaphore(RESUMES_AT_ONCE)
-
-        async def take_up(tag: Tag, row: SandboxRow) -> None:
-            with contextlib.suppress(Refusal, HutchError):  # logged where it was raised
-                async with slots, self.hold(tag, row):
-                    logger.info("resumed the unfinished turn of sandbox %s", row.id)
-
-        busy = await _busy()
-        parked = [row for row in await open_ledger().sandboxes() if row.id in busy and not row.owner]
-        await asyncio.gather(*(take_up(tag, row) for row in parked if (tag := self.tag_of(row.key))))
+        """Take up the turns that have no owner, as a replica that dies leaves them, and let idle agents go."""
         while True:
-            await asyncio.sleep(self._linger / 4)
             try:
+                await self._adopt()
                 await self._sweep()
             except HutchError as error:
-                logger.warning("idle agents could not be let go of: %s", error)
+                logger.warning("the sandboxes could not be looked after: %s", error)
+            await asyncio.sleep(min(ROUND, self._linger / 4))
 
     async def close(self) -> None:
         """Detach every agent. Running tools go on, and the next server takes up the turns."""
@@ -166,9 +160,26 @@ class Fleet:
             raise shutting_down()
         return agent
 
+    async def _adopt(self) -> None:
+        slots, now = asyncio.Semaphore(RESUMES_AT_ONCE), time.monotonic()
+
+        async def take_up(tag: Tag, row: SandboxRow) -> None:
+            try:
+                async with slots, self.hold(tag, row):
+                    logger.info("resumed the unfinished turn of sandbox %s", row.id)
+            except (Refusal, HutchError) as error:  # logged where it was raised
+                if not isinstance(error, Refusal) or error.failure.code != "owner":
+                    self._retry_at[row.id] = time.monotonic() + RETRY
+
+        self._retry_at = {sandbox: at for sandbox, at in self._retry_at.items() if at > now}
+        rows = await open_ledger().sandboxes()
+        wanted = await _busy(rows) - self._retry_at.keys()
+        parked = [r for r in rows if r.id in wanted and not r.owner and r.facts.get("stopped_in") != r.epoch]
+        await asyncio.gather(*(take_up(tag, row) for row in parked if (tag := self.tag_of(row.key))))
+
     async def _sweep(self) -> None:
         cutoff = time.monotonic() - self._linger
-        busy = await _busy() if self._berths else set()
+        busy = await _busy(await open_ledger().sandboxes()) if self._berths else set()
         for tag, berth in list(self._berths.items()):
             if berth.live and berth.live.sandbox_id in busy:
                 berth.used = time.monotonic()
@@ -188,8 +199,6 @@ class Fleet:
                 logger.warning("sandbox %s was not let go of cleanly: %s", agent.sandbox_id, error)
 
 
-async def _busy() -> set[str]:
+async def _busy(rows: list[SandboxRow]) -> set[str]:
     """The sandboxes with an unfinished turn or a sub-agent, which can work on in the background."""
-    ledger = open_ledger()
-    leaders = {row.key.partition("/")[0] for row in await ledger.sandboxes() if row.key}
-    return leaders | await ledger.busy_sandboxes()
+    return {row.facts.get("leader") or "" for row in rows} | await open_ledger().busy_sandboxes()
