@@ -22,6 +22,7 @@ class Requests:
     def __init__(self, hosts: Hosts, last_event: Callable[[], Position]) -> None:
         self._hosts = hosts
         self._last_event = last_event
+        self._tool_calls: set[asyncio.StreamWriter] = set()
 
     async def listen(self) -> asyncio.AbstractServer:
         loop = asyncio.get_running_loop()
@@ -45,13 +46,20 @@ class Requests:
                 stack.pop_all()
                 return channel, reply
 
+    def drop_tool_calls(self) -> None:
+        """Some CLIs leave an aborted MCP call open. It would run on, or start when an owner returns."""
+        for writer in self._tool_calls:
+            writer.transport.abort()
+
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             while True:
                 await self._exchange(reader, writer)
+                self._tool_calls.discard(writer)
         except (asyncio.IncompleteReadError, asyncio.LimitOverrunError, ValueError, OSError, Fault, LinkLost):
             pass  # A reply that stops short makes the CLI retry; left open, it would hang.
         finally:
+            self._tool_calls.discard(writer)
             writer.close()
 
     async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -61,6 +69,8 @@ class Requests:
             size += len(chunk)
             if size <= MAX_BODY:
                 body.append(chunk)
+        if head.target.startswith(("/tools", "/mcp/")) and any(b'"tools/call"' in chunk for chunk in body):
+            self._tool_calls.add(writer)
         try:
             if size > MAX_BODY:
                 raise Fault("large", f"a request can hold at most {MAX_BODY >> 20} MiB")

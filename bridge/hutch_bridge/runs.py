@@ -118,6 +118,7 @@ class Runs:
             self._around.tools_running.clear()
         if request["id"] in self._aborted:
             outcome = {"status": "aborted"}
+            self._around.requests.drop_tool_calls()
         self._around.journal.flush()
         with contextlib.suppress(OSError):  # on a full disk, the outcome must still reach the host
             state.save(run={"id": request["id"], "outcome": outcome})

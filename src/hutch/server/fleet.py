@@ -119,7 +119,7 @@ class Fleet:
                 await self._vacate(berth)
 
     async def tend(self) -> None:
-        """Take up the turns that have no owner, as a replica that dies leaves them, and let idle agents go."""
+        """Take up the turns that have no owner, such as a dead replica's, and let idle agents go."""
         while True:
             try:
                 await self._adopt()
