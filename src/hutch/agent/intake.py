@@ -75,7 +75,10 @@ class Intake:
             stored = (boot, n)
             try:
                 event = SANDBOX_EVENT.validate_python(fields)
-                storable(event)
+                if event.type == "text" or event.type == "thinking":
+                    event.text.encode()  # nearly all events are these, and only a lone surrogate spoils one
+                else:
+                    storable(event)
             except ValueError as error:
                 logger.warning("dropped a malformed event from the sandbox: %.200r", error)
                 continue
