@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import io
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -81,14 +82,13 @@ class Sandbox:
 
     async def read_bytes(self, path: str) -> bytes:
         """A file's content, up to 1 GiB. `download` has no limit."""
-        chunks, size = [], 0
+        content = io.BytesIO()
         with await self.open("read", {"path": os.fspath(path), "limit": MAX_READ}) as channel, translated():
             async for chunk in channel.chunks():
-                chunks.append(chunk)
-                size += len(chunk)
-                if size > MAX_READ:
+                content.write(chunk)
+                if content.tell() > MAX_READ:
                     raise OSError(errno.EFBIG, "over the limit of 1 GiB; use download", path)
-        return b"".join(chunks)
+        return content.getvalue()
 
     async def read_file(self, path: str) -> str:
         """A file's content as UTF-8 text. Raises UnicodeDecodeError if it is not that."""
