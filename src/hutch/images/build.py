@@ -156,12 +156,13 @@ async def _build_layer(
     env = {"DEBIAN_FRONTEND": "noninteractive", **proxies, **(trust.VARIABLES if certificates else {}), **env}
     prelude = f'{trust.INSTALL if certificates else ""}\nPATH="$PATH:{layout.BIN}" exec "$@"'
     own = {marks.KIND: "build", marks.BUILDING: tag, marks.LEDGER: marks.home_id()}
+    network = "none" if layer.offline else _network(proxies)
     # What a killed host left behind. No live build of this layer can exist while the lock is held.
     for stale in await driver.containers():
         if own.items() <= stale.labels.items():
             await driver.remove(stale.name)
     try:
-        await driver.create(Blueprint(name, parent.id, ["sleep", "86400"], own, network=_network(proxies)))
+        await driver.create(Blueprint(name, parent.id, ["sleep", "86400"], own, network=network))
         if files:
             with await in_thread(lambda: bundles.archive(files)) as archive:
                 await driver.put(name, archive)

@@ -33,6 +33,7 @@ class Layer:
     files: bundles.Bundle = field(default_factory=dict)
     gets_env: bool = False
     named_env: Mapping[str, str] = field(default_factory=dict)
+    offline: bool = False
 
     def key(self, parent: str) -> str:
         inputs = [parent, list(self.command), bundles.digest(self.files), self.gets_env, self.named_env]
@@ -68,7 +69,7 @@ def plan(spec: AgentSpec, dependencies: Sequence[Dependency], user: str) -> list
     skills = {f"{layout.SKILLS}/{skill_name(folder)}": folder for folder in spec.skills}
     layers += _files(skills, "skills", "/", "")
     trial = json.dumps({"cli": spec.cli, "user": user, "workdir": spec.workdir})
-    return [*layers, Layer("bridge", [*layout.command("check"), trial], bundles.bridge())]
+    return [*layers, Layer("bridge", [*layout.command("check"), trial], bundles.bridge(), offline=True)]
 
 
 def _script(name: str) -> str:
