@@ -3,7 +3,9 @@
 import argparse
 import ast
 import asyncio
+import contextlib
 import json
+import os
 import signal
 import sys
 import tempfile
@@ -41,6 +43,7 @@ async def run_section(name: str, quick: bool) -> Outcome:
             stdout=asyncio.subprocess.PIPE,
             env=rig.environment(Path(folder)),
             cwd=FOLDER.parent,
+            start_new_session=True,  # so that it can be ended along with all that it started
         )
         try:
             async with asyncio.timeout(SECTION_TIMEOUT):
@@ -51,8 +54,8 @@ async def run_section(name: str, quick: bool) -> Outcome:
         except TimeoutError:
             print(f"{name} did not end within {SECTION_TIMEOUT} s", file=sys.stderr)
         finally:
-            if process.returncode is None:
-                process.send_signal(signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
             await rig.clear_away(Path(folder))
     print(f"({'FAILED after ' if process.returncode else ''}{watch.seconds:.0f} s)")

@@ -4,14 +4,14 @@ from html import escape
 
 from bench.harness.rows import Row
 
-WIDTH, BARS_AT, BARS_WIDTH, ROW_HEIGHT, TOP = 920, 400, 280, 36, 44
+WIDTH, BARS_AT, BARS_WIDTH, ROW_HEIGHT, TOP = 980, 400, 280, 36, 44
 OURS, MISSED, THEIRS = "#1a7f37", "#bf5b04", "#9aa4af"
 
 
 def draw(rows: list[Row]) -> str:
     shown = [row for row in rows if row.target and row.baseline_figure]
     height = TOP + ROW_HEIGHT * len(shown)
-    legend = "Green: hutch, target met. Orange: target missed. Grey: baseline. Each pair has its own scale."
+    legend = "hutch is green if it meets its target, else orange. For rates, a longer bar is better."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" '
         'font-size="12" fill="#1f2328">',
