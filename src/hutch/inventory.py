@@ -37,6 +37,7 @@ class SandboxInfo:
     cost_usd: float | None = None
     tokens: int = 0
     approvals: int = 0  # tool calls that wait for a decision
+    leader: str | None = None  # the sandbox whose sub-agent this is
 
 
 @dataclass(frozen=True)
@@ -135,4 +136,5 @@ def _describe(row: SandboxRow, container: Container | None, busy: bool) -> Sandb
         state = "idle" if container.running else "stopped"
     tokens = sum(count for name, count in row.usage.items() if name.endswith("_tokens"))
     cost = row.usage.get("cost_usd")
-    return SandboxInfo(row.id, row.name, state, row.created, row.updated, row.key, row.owner, cost, tokens)
+    info = SandboxInfo(row.id, row.name, state, row.created, row.updated, row.key, row.owner, cost, tokens)
+    return replace(info, leader=row.facts.get("leader"))

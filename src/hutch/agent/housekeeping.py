@@ -38,6 +38,8 @@ async def abort(name: str) -> bool:
         parts = await resume(row.id, continue_turn=False)
         await (parts.detach() if container and container.running else parts.stop())
     elif turns:
+        # Between runs, as in a goal's check, only the owner has something to stop.
+        await ledger.post(row.id, "abort", "turns", {"through": turns[-1].number}, replace=True)
         async with visit(row.id) as guest:
             # Last first, so that none starts in the place of one that ends meanwhile.
             for turn in reversed(turns):
@@ -56,6 +58,10 @@ async def stop(name: str) -> str:
             Claim(row.id, row.epoch), Change(facts={**row.facts, "stopped_in": row.epoch})
         )
         await open_driver().stop(row.facts["container"])
+        for child in await open_ledger().sandboxes():
+            if child.facts.get("leader") == row.id and child.status == "open":
+                with contextlib.suppress(SandboxError):  # it has finished meanwhile
+                    await stop(child.id)
     return row.id
 
 

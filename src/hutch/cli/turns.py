@@ -91,7 +91,10 @@ def _ask(agent: Agent, prompt: str, args: Namespace) -> Turn | Pursuit:
 
 
 async def _resume_all(args: Namespace) -> int:
-    parked = [info.id for info in await inventory.list_sandboxes() if info.state == "parked"]
+    # A sub-agent is resumed by its leader.
+    parked = [
+        info.id for info in await inventory.list_sandboxes() if info.state == "parked" and not info.leader
+    ]
     room, tried = asyncio.Semaphore(RESUMED_AT_ONCE), asyncio.Semaphore(0)
     codes = [0]
 
