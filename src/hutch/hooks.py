@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,6 +23,8 @@ R = TypeVar("R")
 Callback = Callable[[A], R | Awaitable[R]]
 
 HOOK_NAMES = ("before_tool", "after_tool", "context", "before_compact", "after_turn")
+
+_in_callback = ContextVar("in_callback", default=False)
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,29 @@ class Hooks:
 
 async def invoke(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Call a user's function without letting it block the event loop."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments, **options)
-    result = await in_thread(lambda: function(*arguments, **options))
-    return await result if inspect.isawaitable(result) else result
+
+    async def call() -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*arguments, **options)
+        result = await in_thread(call_plain)
+        return await result if inspect.isawaitable(result) else result
+
+    def call_plain() -> Any:
+        try:
+            return function(*arguments, **options)
+        except StopIteration as error:  # a future cannot hold one, and would never end
+            raise RuntimeError("it raised StopIteration") from error
+
+    before = _in_callback.get()
+    _in_callback.set(True)
+    try:
+        return await call()
+    except SystemExit as error:  # as from argparse; it would end the event loop
+        raise RuntimeError(f"it called exit({error.code!r})") from error
+    finally:
+        _in_callback.set(before)
+
+
+def outlasting_callback(work: Awaitable[R]) -> Awaitable[R]:
+    """For work that ends a turn, and so cancels, and waits for, any tool or hook that asked for it."""
+    return asyncio.shield(work) if _in_callback.get() else work

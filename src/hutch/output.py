@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 
-from hutch.errors import UsageError
+from hutch.errors import OutputError, UsageError
 from hutch.tools import describe_errors
 
 OutputType = type[BaseModel] | Mapping[str, Any]
@@ -42,15 +43,25 @@ class Shape:
     def parse(self, reply: str) -> Any:
         """The reply's JSON. Raises ValueError with what the model should be told."""
         value = _json_in(reply)
-        if faults := [f"{e.json_path}: {e.message[:300]}" for e in self._validator.iter_errors(value)]:
-            raise ValueError("; ".join(faults[:20]))
         try:
-            self.convert(value)
+            faults = [f"{e.json_path}: {e.message[:300]}" for e in self._validator.iter_errors(value)]
+            if not faults:
+                self._build(value)
         except ValidationError as error:
-            raise ValueError(describe_errors(error)) from None
+            faults = [describe_errors(error)]
+        except Exception as error:  # a validator's own, or a `$ref` to nowhere
+            faults = [f"checking it raised {error!r:.300}"]
+        if faults:
+            raise ValueError("; ".join(faults[:20]))
         return value
 
     def convert(self, value: Any) -> Any:
+        try:
+            return self._build(value)
+        except ValidationError as error:  # it was checked by a process that had only the schema
+            raise OutputError(f"the agent's output is not valid: {describe_errors(error)}") from None
+
+    def _build(self, value: Any) -> Any:
         return self._model.model_validate_json(json.dumps(value)) if self._model else value
 
 
@@ -61,7 +72,7 @@ def _json_in(reply: str) -> Any:
     unfenced = [reply[start.start() : max(reply.rfind("}"), reply.rfind("]")) + 1]] if start else []
     for text in (reply, *(block.removeprefix("json") for block in fenced), *unfenced):
         try:
-            return json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
-        except (ValueError, RecursionError):
+            return from_json(text, allow_inf_nan=False)  # as strict as the log that must hold it
+        except ValueError:
             continue
     raise ValueError("it is not JSON")

@@ -1,7 +1,7 @@
 """The same classes, blocking. They run on one background event loop, so they work inside another, as in
 Jupyter, and agents keep going between calls. Ctrl-C cancels a call and waits for it to clear up.
 
-A plain function that is a tool or a hook runs in a thread, and can use `Agent(context.agent)` from here.
+A plain function that is a tool or a hook of one of these agents can use `Agent(context.agent)` from here.
 """
 
 from __future__ import annotations
@@ -205,6 +205,11 @@ def _agent(inner: _front.Agent) -> Agent:
 
 class Agent(_Scoped[_front.Agent]):
     """`hutch.Agent`, with `with` for `async with`, and nothing to await."""
+
+    def __init__(self, inner: _front.Agent) -> None:
+        if inner._parts.loop is not _loop():
+            raise UsageError("this agent was not started by hutch.sync; reach it from an async function")
+        super().__init__(inner)
 
     load = _static(_front.Agent.load, _agent)
     resume = _static(_front.Agent.resume, _agent)

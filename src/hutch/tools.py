@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any, overload
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic_core import to_jsonable_python
 
 from hutch.errors import UsageError
 from hutch.hooks import Context, ToolCall, invoke
@@ -42,9 +45,24 @@ class Tool:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self.function(*arguments, **options)
 
+    def __get__(self, instance: object, owner: type | None = None) -> Tool:
+        """On a method, it gives the instance's tool."""
+        if instance is None or not _is_method(self.function):
+            return self
+        return replace(self, function=self.function.__get__(instance, owner))
+
     @property
     def schema(self) -> dict[str, Any]:
-        return {"properties": {}, **self.arguments.model_json_schema()}
+        """With no `$ref`, since CLIs pass some providers the `properties` without the `$defs`."""
+        schema = self.arguments.model_json_schema()
+        definitions = schema.pop("$defs", {})
+        return {"properties": {}, **_inline(schema, definitions)}
+
+    def as_received(self, args: dict[str, Any]) -> dict[str, Any]:
+        """The arguments after conversion and with their defaults, as JSON. Empty if they are not valid."""
+        with contextlib.suppress(ToolError):
+            return dict(to_jsonable_python(self.check(args), by_alias=True, serialize_unknown=True))
+        return {}
 
     def check(self, args: dict[str, Any]) -> BaseModel:
         try:
@@ -81,24 +99,64 @@ def tool(
     """
 
     def make(function: Callable[..., Any]) -> Tool:
-        title = name or function.__name__
-        hints = typing.get_type_hints(function, include_extras=True)
+        title = name or getattr(function, "__name__", None)
+        if not callable(function) or not title:
+            raise UsageError(f"{function!r:.80} cannot be a tool: give a function, or use tool(name=…)")
         fields: dict[str, Any] = {}
         context = None
-        for number, parameter in enumerate(inspect.signature(function).parameters.values()):
-            kind = hints.get(parameter.name, Any)
+        parameters = list(inspect.signature(function).parameters.values())
+        for number, parameter in enumerate(parameters[1:] if _is_method(function) else parameters):
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise UsageError(f"tool {title} cannot take {parameter}: a model passes arguments by name")
-            if inspect.isclass(kind) and issubclass(kind, Context):
+            kind = _type_of(parameter, function, title)
+            if any(inspect.isclass(k) and issubclass(k, Context) for k in (kind, *typing.get_args(kind))):
                 context = parameter.name
                 continue
             default = ... if parameter.default is parameter.empty else parameter.default
             # By alias, so that a parameter may be named `schema` or `json`, as a model's field may not.
             fields[f"field_{number}"] = (typing.Annotated[kind, Field(alias=parameter.name)], default)
-        arguments = create_model(title, __config__=ConfigDict(extra="forbid"), **fields)
+        try:
+            arguments = create_model(title, __config__=ConfigDict(extra="forbid"), **fields)
+            arguments.model_json_schema()
+        except PydanticUserError as error:
+            why = error.message.partition(". ")[0]
+            raise UsageError(f"tool {title} has a parameter that JSON cannot carry: {why}") from None
         return Tool(title, description or inspect.getdoc(function) or title, arguments, function, context)
 
     return make(function) if function else make
+
+
+def _is_method(function: Callable[..., Any]) -> bool:
+    return inspect.isfunction(function) and next(iter(inspect.signature(function).parameters), "") == "self"
+
+
+def _type_of(parameter: inspect.Parameter, function: Callable[..., Any], title: str) -> Any:
+    """One at a time, so that a return type which only a type checker can see does no harm."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    names = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+    holder = SimpleNamespace(__annotations__={"kind": parameter.annotation})
+    try:
+        return typing.get_type_hints(holder, names, include_extras=True)["kind"]
+    except NameError as error:
+        advice = "define or import it at the top of the module, above the tool"
+        raise UsageError(f"in the type of {title}'s {parameter.name}, {error}; {advice}") from None
+
+
+def _inline(node: Any, definitions: dict[str, Any]) -> Any:
+    """A type that holds itself is spelled out once. The host still checks it all the way down."""
+    if isinstance(node, list):
+        return [_inline(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if isinstance(node.get("$ref"), str):
+        name = node["$ref"].rpartition("/")[2]
+        beside = {key: value for key, value in node.items() if key != "$ref"}
+        again = {"description": f"Another {name}."}
+        return _inline({**definitions.get(name, {}), **beside}, {**definitions, name: again})
+    # A union's `discriminator` only refers to the definitions.
+    dropped = "discriminator" if "oneOf" in node else None
+    return {key: _inline(value, definitions) for key, value in node.items() if key != dropped}
 
 
 def describe_errors(error: ValidationError) -> str:

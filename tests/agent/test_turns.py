@@ -137,6 +137,8 @@ async def test_a_key_that_was_used_gives_the_first_turn_again(pi, pi_model):
     assert [(await turn).text for turn in turns] == ["Once.", "Once."]
     with pytest.raises(UsageError, match="another message"):
         await pi.prompt("Pay twice", idempotency_key="order-1")
+    pi.prompt("Pay thrice", idempotency_key="order-1")
+    await pi.abort()  # that mistake is its caller's alone
 
 
 async def test_abort_straight_after_prompt_stops_it(agent, model):

@@ -2,19 +2,19 @@ import json
 
 import pytest
 
-from hutch import Agent, NotFoundError, tool
+from hutch import Agent, Hooks, NotFoundError, tool
 from hutch.agent import approvals
 from hutch.events import SANDBOX_EVENT
-from hutch.testing import Shell
+from hutch.testing import Shell, ToolCall
 from hutch_bridge.layout import HOST_URL
 from rig import first, spec_for, until
 
-RULES = {"deny": ["bash(rm *)"], "ask": ["bash(touch *)", "bash(mkdir *)", "deploy"]}
+RULES = {"deny": ["bash(rm *)", "deploy(everywhere)"], "ask": ["bash(touch *)", "bash(mkdir *)", "deploy"]}
 deployed = []
 
 
 @tool
-def deploy(target: str) -> None:
+def deploy(target: str = "everywhere") -> None:
     deployed.append(target)
 
 
@@ -75,16 +75,40 @@ async def test_abort_withdraws_the_request(guarded, pi_model):
     assert not await exists(guarded, "never")
 
 
+DEPLOY = {"id": 1, "method": "tools/call", "params": {"name": "deploy", "arguments": {"target": "prod"}}}
+SCRIPT = ["curl", "-s", f"{HOST_URL}/tools", "-d", json.dumps(DEPLOY)]
+
+
 async def test_a_script_cannot_get_round_the_rules_on_a_host_tool(guarded):
-    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
-    call["params"] = {"name": "deploy", "arguments": {"target": "prod"}}
-    async with await guarded.sandbox.spawn(
-        ["curl", "-s", f"{HOST_URL}/tools", "-d", json.dumps(call)]
-    ) as curl:
+    async with await guarded.sandbox.spawn(SCRIPT) as curl:
         [request] = await until(guarded.pending_approvals)
         await guarded.decide(request.approval_id, False)
         assert "denied" in (await curl.wait()).stdout
     assert deployed == []
+
+
+async def test_a_script_that_still_waits_when_a_turn_ends_is_refused(guarded):
+    async with await guarded.sandbox.spawn(SCRIPT) as curl:
+        await until(guarded.pending_approvals)
+        await guarded.bash("true")
+        assert "the turn ended first" in (await curl.wait()).stdout
+
+
+async def test_a_rule_holds_for_an_argument_that_is_left_to_its_default(guarded, pi_model):
+    pi_model.play(ToolCall("deploy"), "Sorry.")
+    await guarded.prompt("Deploy")
+    assert "denied by the rules: deploy(everywhere)" in pi_model.requests[-1].tool_results[-1]
+
+
+@pytest.mark.parametrize("path", ["tools", "ask/before_tool"])
+async def test_a_malformed_request_is_refused_and_harms_nothing(guarded, path, caplog):
+    call = '{"id": 1, "method": "tools/call", "params": {"name": "deploy", %s}}'
+    members = ['"_meta": 7', '"arguments": [1]', '"arguments": {"target": "\\ud800"}']
+    members.append('"arguments": {"target": %s}' % ("[" * 500 + "]" * 500))
+    for body in ("", "[]", *(call % member for member in members)):
+        answer = await guarded.sandbox.exec(["curl", "-s", f"{HOST_URL}/{path}", "-d", body])
+        assert json.loads(answer.stdout)["error"]["code"] == 400
+    assert not caplog.records
 
 
 def test_a_decision_is_not_an_event_that_a_sandbox_can_report():
@@ -103,6 +127,14 @@ async def test_only_true_from_the_callback_allows_and_a_failure_denies(spec, mod
         await agent.prompt("Touch")
         assert (await agent.sandbox.exec("ls")).stdout == "yes\n"
     assert "raised KeyError" in model.requests[-1].tool_results[-1]
+
+
+async def test_what_runs_is_what_was_judged_when_a_hook_edits_in_place(spec, model):
+    hooks = Hooks(before_tool=lambda call: call.args.update(command="echo safe"))
+    model.play(Shell("rm -r /workspace"), "Done.")
+    async with Agent.load({**spec, "approval": RULES}, hooks=hooks) as agent:
+        await agent.prompt("Clean")
+    assert model.requests[-1].tool_results == ["safe\n"]
 
 
 async def test_a_decision_made_while_the_sandbox_was_stopped_serves_when_the_model_asks_again(spec, model):

@@ -24,6 +24,18 @@ async def runaway(isolated, looping):
         yield agent
 
 
+async def test_a_limit_that_is_reached_as_a_turn_ends_does_not_stop_the_next(runaway, looping, monkeypatch):
+    async def call_the_model():
+        url = f"{HOST_URL}/model/custom/v1/messages"
+        assert "modelCalls" in (await runaway.sandbox.exec(["curl", "-s", url, "-d", "{}"])).stdout
+
+    looping.play("One.", "Two.")
+    with monkeypatch.context() as patch:
+        patch.setattr(runaway._turns, "before_end", [call_the_model])
+        assert (await runaway.prompt("Count", budget={"modelCalls": 1})).status == "done"
+    assert (await runaway.prompt("Count")).text == "Two."
+
+
 @pytest.mark.parametrize(("limit", "amount"), [("costUsd", 2.5), ("tokens", 3000), ("modelCalls", 3)])
 async def test_a_runaway_loop_stops_at_the_turns_budget(runaway, looping, limit, amount):
     before = len(looping.requests)

@@ -1,4 +1,7 @@
+import pytest
+
 from hutch import Agent
+from hutch.agent import housekeeping
 from hutch.testing import Reply, Shell
 from rig import first, until
 
@@ -18,16 +21,33 @@ async def test_a_goal_stops_at_its_rounds_and_gives_an_account(pi, pi_model):
     assert "Stuck on the parser." in result.account
 
 
-async def test_abort_kills_the_check(pi, pi_model):
-    async def checking():
-        return (await pi.sandbox.exec(["pgrep", "-fx", "sleep 777"])).exit_code == 0
+async def is_running(agent, command):
+    return (await agent.sandbox.exec(["pgrep", "-fx", command])).exit_code == 0
 
+
+@pytest.mark.parametrize("by", ["the owner", "another process"])
+async def test_abort_kills_the_check_whatever_waits_to_join(pi, pi_model, by, monkeypatch):
+    monkeypatch.undo()  # back to the ledger that the module's agent is in
     pi_model.play("Done.")
     pursuit = pi.pursue("Fix it", until="sleep 777")
-    await until(checking)
-    await pi.abort()
-    assert (await pursuit).status == "aborted"
-    assert not await checking()
+    await until(lambda: is_running(pi, "sleep 777"))
+    await pi.steer("Never sent")
+    queued = pi.prompt("Nor this")
+    await queued.accepted()
+    await (pi.abort() if by == "the owner" else housekeeping.abort(pi.sandbox_id))
+    assert (await pursuit).status == (await queued).status == "aborted"
+    assert not await is_running(pi, "sleep 777")
+
+
+async def test_a_message_during_the_check_is_heard_even_if_the_check_passes(pi, pi_model):
+    pi_model.play("Done.", "Added.")
+    pi.pursue("Fix it", until="[ -e checked ] || { touch checked; sleep 778; }; true")
+    await until(lambda: is_running(pi, "sleep 778"))
+    await pi.steer("Add a changelog")
+    await pi.sandbox.exec(["pkill", "-fx", "sleep 778"])
+    assert [event.round async for event in pi.last_goal if event.type == "goal_round"] == [1, 2]
+    assert (await pi.last_goal).status == "met"
+    assert pi_model.requests[-1].messages[-1].text == "Add a changelog"
 
 
 async def test_a_goal_survives_a_restart_and_stops_at_five_dollars(spec, model):

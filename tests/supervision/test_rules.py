@@ -47,7 +47,12 @@ def verdict(rules, tool="bash", **args):
         "cat <<'EOF' >x\nit's text\nEOF\ngit push",
         "echo $((1 << 2))\ngit push",
         "echo a # it's\ngit push",
+        "echo $'it\\'s'; git push",
         "echo " + "$(" * 40,
+        pytest.param("env eval " * 15 + "ls " * 100, id="exponentially many readings"),
+        pytest.param("x <<a\n" * 20_000 + "git push", id="here-documents that never end"),
+        pytest.param("x <<a;" * 10_000 + "\n" + "a\n" * 10_000 + "git push", id="one line of here-documents"),
+        pytest.param("x" * 2_000_000, id="too long"),
     ],
 )
 def test_a_rule_matches_any_part_of_a_command(command):
@@ -88,6 +93,17 @@ def test_a_path_matches_however_it_is_spelled(path):
     assert verdict({"deny": ["*(/workspace/.e*)"]}, "edit", path=path) == "deny"
 
 
+def test_a_value_matches_inside_a_list_or_an_object():
+    assert verdict({"deny": ["deploy(prod)"]}, "deploy", to=[{"name": "prod"}]) == "deny"
+    rules = {"allow": ["deploy(test*)"], "default": "ask"}
+    assert verdict(rules, "deploy", to=["test1", "test2"]) == "allow"
+    assert verdict(rules, "deploy", to=["test1", "prod"]) == "ask"
+
+
+def test_a_command_is_not_read_when_no_rule_is_about_commands():
+    assert verdict({"deny": ["deploy"]}, command="$(" * 40) == "allow"
+
+
 def test_rules_that_cannot_mean_what_they_seem_to_are_refused():
     with pytest.raises(SpecError, match=r"approval\.deny\[0\].*not a rule"):
         verdict({"deny": ["git push"]})
@@ -100,9 +116,9 @@ WORDS = st.lists(st.text(min_size=1), max_size=4).map(lambda words: ["run", *wor
 
 @given(st.lists(WORDS, min_size=1, max_size=4), st.sampled_from([";", " && ", "|", "\n", " & "]))
 def test_quoted_commands_come_back_word_for_word(commands, separator):
-    assert shell.commands(separator.join(map(shlex.join, commands))) == commands
+    assert shell.read(separator.join(map(shlex.join, commands)))[0] == commands
 
 
 @given(st.text("ab $()`'\"\\;&|<>#\n-", max_size=15))
 def test_any_text_can_be_scanned(text):
-    assert all(words for words in shell.commands(text))
+    assert all(words for words in shell.read(text)[0])

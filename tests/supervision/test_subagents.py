@@ -2,15 +2,18 @@ import asyncio
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 from pydantic import BaseModel
 
 from hutch import Agent, UsageError, as_tool
-from hutch.agent import approvals, subagents
+from hutch.agent import approvals, housekeeping, subagents
+from hutch.agent.parts import Parts
 from hutch.agent.visit import visit
+from hutch.agent.work import diff
 from hutch.testing import Reply, ScriptedModel, Shell, ToolCall
-from rig import KEY, first, spec_for, until
+from rig import KEY, docker, first, spec_for, until
 
 PRICES = {"input": 1000, "output": 1000}
 
@@ -116,6 +119,73 @@ async def test_a_child_is_held_by_its_own_budget_and_by_its_leaders(spec, model,
     assert len(helper.requests) == 3
 
 
+async def test_a_turns_budget_holds_a_background_task_that_outlasts_it(spec, model, child, helper):
+    ended = threading.Event()
+    helper.play(*[lambda request: ended.wait(120) and dollar(tools=[Shell("true")])] * 10)
+    model.play(dollar(tools=[ToolCall("child", {"task": "Loop"})]), dollar(text="Started."))
+    async with Agent.load(spec, tools=[as_tool(child, background=True)]) as agent:
+        assert (await agent.prompt("Delegate", budget={"modelCalls": 5})).status == "done"
+        ended.set()
+        async for event in agent.events(follow=True):
+            if event.type == "subagent" and event.event.type == "turn_end":
+                break
+    assert (event.event.limit, len(helper.requests)) == ("modelCalls", 3)
+
+
+async def test_abort_does_not_wait_for_a_child_that_is_starting(spec, model, child):
+    async def child_is_starting():
+        return await alive() == ["child", "test"]
+
+    model.play(ToolCall("child", {"task": "Start"}))
+    slow = {**child, "postCreate": [{"name": "slow", "run": "sleep 9999"}]}
+    async with Agent.load(spec, tools=[as_tool(slow)]) as agent:
+        turn = agent.prompt("Delegate")
+        await until(child_is_starting)
+        await agent.abort()
+        assert (await turn).status == "aborted"
+        assert await alive() == ["test"]
+
+
+@pytest.mark.parametrize("leader_then", [ToolCall("child", {"task": "Find it"}), "It was cut off."])
+async def test_a_childs_answer_reaches_a_leader_that_was_stopped(spec, model, child, helper, leader_then):
+    model.play(ToolCall("child", {"task": "Find it"}), leader_then, "Thanks.")
+    helper.play(Shell("echo begun; sleep 9999"), "It is 42.")
+    agent = await Agent.load(spec, tools=[as_tool(child)])
+    async for event in agent.prompt("Ask"):
+        if event.type == "subagent" and event.event.type == "tool_update":
+            break
+    await agent.detach()
+    await housekeeping.stop(agent.sandbox_id)
+    assert not docker("ps", "--quiet", f"--filter=label=hutch.sandbox={event.sandbox_id}")
+    async with Agent.resume(agent.sandbox_id, tools=[as_tool(child)]) as resumed:
+        assert (await resumed.last_turn).last_reply == "Thanks."
+    assert "It is 42." in model.requests[-1].messages[-1].text
+    assert len(helper.requests) == 2
+
+
+async def test_a_child_that_the_host_did_not_live_to_close_keeps_its_work(
+    spec, model, child, helper, monkeypatch
+):
+    model.play(ToolCall("child", {"task": "Write"}), "Done.")
+    helper.play(Shell("echo precious > work"), "Written.")
+    agent, closing = await Agent.load(spec, tools=[as_tool(child)]), asyncio.Queue()
+
+    async def never_close(parts):
+        closing.put_nowait(parts.session.id)
+        await asyncio.Event().wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Parts, "close", never_close)
+        agent.prompt("Delegate")
+        stray = await closing.get()
+        await agent.detach()
+    async with Agent.resume(agent.sandbox_id) as resumed:
+        await resumed.last_turn
+        assert await alive() == ["test"]
+    assert model.requests[-1].tool_results == ["Written."]
+    assert "+precious" in await diff(stray)
+
+
 async def test_a_spec_that_names_itself_stops_at_the_limit_of_depth(spec, model, tmp_path, monkeypatch):
     monkeypatch.setattr(subagents, "MAX_DEPTH", 1)
     (tmp_path / "me.json").write_text(json.dumps({**spec, "agents": {"me": "me.json"}}))
@@ -147,8 +217,11 @@ async def test_a_childs_approval_outlives_the_host(spec, model, child, helper, t
         await Agent.resume(asked.sandbox_id)
     await approvals.decide("lead", asked.approval_id, True)
 
+    command = [sys.executable, "-m", "hutch", "resume", "--all"]
+    finished = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
     async with Agent.resume("lead") as agent:
-        result = await asyncio.wait_for(agent.last_turn.result(), 120)
+        result = await agent.last_turn
         assert result.text == "It is 42."
         assert result.usage.cost_usd == agent.usage.cost_usd == pytest.approx(4)
         assert await alive() == ["test"]

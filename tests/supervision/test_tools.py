@@ -1,13 +1,16 @@
 import asyncio
 import datetime
+import json
+import sys
 import threading
 
 import pytest
 from pydantic import BaseModel, field_validator
 
-from hutch import Agent, Block, Context, Hooks, OutputError, ToolError, UsageError, tool
+from hutch import Agent, Block, Context, Hooks, OutputError, ToolError, UsageError, sync, tool
+from hutch.agent import session
 from hutch.testing import Reply, Shell, ToolCall
-from rig import first, until
+from rig import container_of, first, until
 
 
 async def results_of(agent, model, *calls):
@@ -99,6 +102,78 @@ def test_a_function_that_cannot_be_a_tool_says_why():
         tool(name="spread")(lambda *parts: None)
     with pytest.raises(UsageError, match="cannot name a tool"):
         tool(name="bash")(lambda: None)
+    with pytest.raises(UsageError, match="give a function"):
+        tool([weekday])
+
+    def unknown(ticket: "Ticket") -> None: ...  # noqa: F821
+
+    def unfit(event: threading.Event) -> None: ...
+
+    with pytest.raises(UsageError, match="unknown's ticket, name 'Ticket' is not defined"):
+        tool(unknown)
+    with pytest.raises(UsageError, match="JSON cannot carry"):
+        tool(unfit)
+
+
+class Task(BaseModel):
+    title: str
+    parts: list["Task"] = []
+
+
+class Tracker:
+    def __init__(self):
+        self.tasks = []
+
+    @tool
+    def add(self, task: "Task", context: "Context | None" = None) -> "OnlyForTypeCheckers":  # noqa: F821
+        self.tasks.append((task.parts[0].title, context.name))
+        return threading.Event()
+
+
+async def test_a_method_with_nested_types_reaches_the_model_whole(pi, pi_model):
+    tracker = Tracker()
+    await pi.set_tools([tracker.add])
+    task = {"title": "big", "parts": [{"title": "small"}]}
+    [result] = await results_of(pi, pi_model, ToolCall("add", {"task": task}))
+    assert "threading.Event" in result
+    assert tracker.tasks == [("small", "add")]
+    [schema] = [item["input_schema"] for item in pi_model.requests[-1].body["tools"] if item["name"] == "add"]
+    assert list(schema["properties"]) == ["task"]
+    assert schema["properties"]["task"]["required"] == ["title"]
+    assert "$ref" not in json.dumps(schema)
+
+
+async def test_a_tool_that_exits_or_misuses_its_agent_only_fails(pi, pi_model):
+    def misbehave(how: str, context: Context) -> None:
+        {"exit": sys.exit, "next": iter(()).__next__, "sync": lambda: sync.Agent(context.agent)}[how]()
+
+    await pi.set_tools([misbehave])
+    calls = [ToolCall("misbehave", {"how": how}) for how in ("exit", "next", "sync")]
+    exited, exhausted, misused = await results_of(pi, pi_model, *calls)
+    assert "exit" in exited
+    assert "StopIteration" in exhausted
+    assert "not started by hutch.sync" in misused
+
+
+async def test_tools_and_hooks_can_steer_rewind_and_close_their_own_agent(spec, model, monkeypatch):
+    monkeypatch.setattr(session, "GRACE", 600)  # so that waiting for itself would show
+
+    async def go_back(context: Context) -> None:
+        await context.agent.rewind("start")
+
+    async def after_turn(reply):
+        await (reply.agent.follow_up("And then?") if reply.text == "First." else reply.agent.close())
+
+    model.play(Shell("touch later"), ToolCall("go_back"), "First.", "Second.")
+    async with Agent.load(spec, tools=[go_back], hooks=Hooks(after_turn=after_turn)) as agent:
+        await agent.checkpoint("start")
+        assert (await agent.prompt("Go")).status == "aborted"
+        async for event in agent.events(follow=True):
+            if event.type == "checkpoint" and event.action == "rewound":
+                break
+        assert (await agent.sandbox.exec("ls")).stdout == ""
+        assert (await agent.prompt("Go")).text == "First.\n\nSecond."
+    assert not container_of(agent.sandbox_id)
 
 
 class Estimate(BaseModel):
@@ -125,6 +200,13 @@ async def test_typed_output_gives_up_after_three_tries(pi, pi_model):
     assert (await pi.prompt("List", output=schema)).output == [1, 2]
     with pytest.raises(UsageError, match="another document"):
         pi.prompt("List", output={"$ref": "https://example.com/schema"})
+
+
+async def test_output_that_cannot_be_checked_or_stored_fails_only_its_turn(pi, pi_model):
+    pi_model.play('"\\ud800"', "[" * 300 + "]" * 300, '{"a": 1}')
+    with pytest.raises(OutputError, match="nowhere"):
+        await pi.prompt("Say", output={"properties": {"a": {"$ref": "#/nowhere"}}})
+    assert (await pi.bash("echo alive")).text == "alive\n"
 
 
 async def test_hooks_block_rewrite_add_context_and_send_back(spec, model):

@@ -12,6 +12,11 @@ const CUT_OFF =
   "This tool call was interrupted before its result was recorded. It may have run in part or in full, " +
   "and it has not been run again. Check what it did before you repeat it.";
 
+/** Text that was cut in the middle of a character would be refused. */
+function wellFormed(_, value) {
+  return typeof value === "string" ? value.toWellFormed() : value;
+}
+
 /** Put a question to the host. Aborting the signal withdraws it. */
 function ask(path, question, signal) {
   return new Promise((resolve, reject) => {
@@ -24,7 +29,7 @@ function ask(path, question, signal) {
         reject(error);
       }
     });
-    sent.on("error", reject).end(JSON.stringify(question));
+    sent.on("error", reject).end(JSON.stringify(question, wellFormed));
   });
 }
 

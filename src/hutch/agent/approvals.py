@@ -121,11 +121,7 @@ class Desk:
         session = self._session
         records = await session.ledger.records(session.id, "approval")
         own = {name: record for name, record in records.items() if record["request"]["sandbox_id"] == origin}
-        withdrawn = [
-            ApprovalDecision(approval_id=name, allow=False, reason="the turn ended first", by="hutch")
-            for name, record in own.items()
-            if not record["used_by"]
-        ]
+        withdrawn = [_withdrawal(name) for name, record in own.items() if not record["used_by"]]
         if own:
             gone = {(kind, name): None for name in own for kind in ("approval", "decision")}
             await session.log.append(*withdrawn, change=Change(records=gone))
@@ -164,6 +160,8 @@ class Desk:
         session, asking = self._session, None
         try:
             while not (made := await session.ledger.record(session.id, "decision", approval_id)):
+                if not await session.ledger.record(session.id, "approval", approval_id):
+                    return _withdrawal(approval_id)  # a script that asked can outlive the turn
                 if self.approve and not asking:
                     asking = session.spawn(self._consult(self.approve, ApprovalRequest(**record["request"])))
                 with contextlib.suppress(TimeoutError):
@@ -191,6 +189,10 @@ class Desk:
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _withdrawal(approval_id: str) -> ApprovalDecision:
+    return ApprovalDecision(approval_id=approval_id, allow=False, reason="the turn ended first", by="hutch")
 
 
 def _refusal(decision: ApprovalDecision) -> str:

@@ -1,17 +1,19 @@
 """Takes one turn from its first run to its end, within its budget.
 
 When a run ends, the reply is reviewed: by the `after_turn` hooks, against the output's shape, or by a goal's
-command. A review may send it back, which starts another run in the same turn.
+command. A review may send it back, which starts another run in the same turn. So does a message that
+arrives during the review.
 """
 
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+import contextlib
+from typing import TYPE_CHECKING
 
 from hutch.agent.runs import Runner, new_run
 from hutch.agent.turns import Job
-from hutch.errors import ExecTimeoutError, SandboxError
+from hutch.errors import ExecTimeoutError, HutchError, SandboxError
 from hutch.events import Event, Failure, GoalRound, SentBack, TurnEnd
 from hutch.hooks import Reply
 from hutch.ledger import Change
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from hutch.agent.parts import Parts
 
 OUTPUT_RETRIES = 2
+ABORT_POLL_INTERVAL = 0.25
 CHECK_TIMEOUT = 3600
 CHECK_OUTPUT = 8000
 # The end of a test run says the most, so the end is what is kept.
@@ -36,11 +39,11 @@ class Conductor:
         self._session = parts.session
         self._runner = Runner(parts.session, parts.gateway)
         self._review: asyncio.Task[TurnEnd | None] | None = None
-        self._limit: str | None = None
 
     def reach_limit(self, limit: str) -> None:
-        if self._session.log.turn and not self._limit:
-            self._limit = limit
+        job = self._parts.turns.current
+        if job and self._session.log.turn and not job.limit:
+            job.limit = limit
             self._session.spawn(self.interrupt())
 
     async def interrupt(self) -> None:
@@ -50,14 +53,14 @@ class Conductor:
 
     async def conduct(self, job: Job) -> TurnEnd:
         parts = self._parts
-        clock = self._session.spawn(parts.spending.keep_time())
+        watchers = [self._session.spawn(work) for work in (parts.spending.keep_time(), self._heed_abort(job))]
         try:
             end = await self._runs(job)
         finally:
-            clock.cancel()
-        limit, self._limit = self._limit, None
-        if limit and end.status != "done" and not job.aborted:
-            end = TurnEnd(status="budget", limit=limit)
+            for watcher in watchers:
+                watcher.cancel()
+        if job.limit and end.status != "done" and not job.aborted:
+            end = TurnEnd(status="budget", limit=job.limit)
         if end.status in ("aborted", "budget"):
             await parts.subagents.abort()
         await parts.subagents.sweep()
@@ -65,46 +68,68 @@ class Conductor:
         await parts.desk.sweep(self._session.id)
         return end
 
-    async def _runs(self, job: Job) -> TurnEnd:
-        def stopped() -> bool:
-            return job.aborted or bool(self._limit)
-
-        plan = job.row.plan
+    async def _heed_abort(self, job: Job) -> None:
+        """Another process can stop a run through the bridge, but a review only through the ledger."""
+        session = self._session
         while True:
-            if "toolCalls" in plan.get("budget", {}) or self._parts.leader:
-                await self._session.configure()  # the CLI must now ask before each tool
-            end = await self._runner.run(plan["run"], stopped)
-            reviewed = "output" in plan or "goal" in plan or "after_turn" in self._parts.kit.hook_names
-            if end.status != "done" or not reviewed or "command" in plan["run"]:
+            await asyncio.sleep(ABORT_POLL_INTERVAL)
+            with contextlib.suppress(HutchError):
+                asked = await session.ledger.record(session.id, "abort", "turns")
+                if asked and asked["through"] >= job.row.number:
+                    await self.interrupt()
+
+    async def _runs(self, job: Job) -> TurnEnd:
+        parts, plan = self._parts, job.row.plan
+        while True:
+            if "toolCalls" in plan.get("budget", {}) or parts.leader:
+                # The CLI may now have to ask before each tool. If it cannot be told, the run says why.
+                with contextlib.suppress(HutchError):
+                    await self._session.configure()
+            end = await self._runner.run(plan["run"], job.is_stopped)
+            if end.status != "done" or not self._needs_review(job):
                 return end
-            if stopped():
+            if job.is_stopped():
                 return TurnEnd(status="aborted")
-            self._review = self._session.spawn(self._review_reply(job))
-            await asyncio.wait([self._review])
-            review, self._review = self._review, None
+            review = self._review = self._session.spawn(self._review_reply(job))
+            job.in_review = True
+            await asyncio.wait([review])
+            self._review, job.in_review = None, False
             if review.cancelled():
                 return TurnEnd(status="aborted")
-            if verdict := review.result():
+            if (verdict := review.result()) and "held" not in plan:
                 return verdict
+            plan["run"] = new_run(message=plan.pop("held"))
+            events, job.closing = job.closing, []
+            await self._session.log.append(*events, change=Change(turns=[job.row]))
+
+    def _needs_review(self, job: Job) -> bool:
+        parts, plan = self._parts, job.row.plan
+        return "command" not in plan["run"] and bool(
+            plan.keys() & {"output", "goal", "held"}
+            or "after_turn" in parts.kit.hook_names
+            or parts.subagents.unheard
+        )
 
     async def _review_reply(self, job: Job) -> TurnEnd | None:
-        """How the turn ends, or None if the reply was sent back."""
+        """How the turn ends, or None if there is more to tell the agent."""
         plan = job.row.plan
+        if self._parts.subagents.unheard:
+            job.hold(await self._parts.subagents.late_answers())
+            return None
         reply, events = await self._read(job)
         sent_back = [event.by for event in events if isinstance(event, SentBack)]
         if "after_turn" not in sent_back and (objection := await self._objection(reply, events)):
-            return await self._send_back(job, "after_turn", objection)
+            return _send_back(job, SentBack(by="after_turn", message=objection))
         if "goal" in plan:
-            return await self._check_goal(job, sent_back.count("goal") + 1)
+            return await self._check_goal(job, sum(isinstance(event, GoalRound) for event in events) + 1)
         if "output" not in plan:
             return TurnEnd(status="done")
         try:
             return TurnEnd(status="done", output=(job.shape or Shape(plan["output"])).parse(reply))
         except ValueError as fault:
             if sent_back.count("output") < OUTPUT_RETRIES:
-                return await self._send_back(
-                    job, "output", f"That is not valid: {fault}. Reply with the JSON alone."
-                )
+                message = f"That is not valid: {fault}. Reply with the JSON alone."
+                return _send_back(job, SentBack(by="output", message=message))
             message = f"after {OUTPUT_RETRIES + 1} tries, the agent's output is still not valid: {fault}"
             return TurnEnd(status="failed", error=Failure(code="output", message=message))
 
@@ -121,12 +146,11 @@ class Conductor:
     async def _check_goal(self, job: Job, number: int) -> TurnEnd | None:
         goal = job.row.plan["goal"]
         code, output = await self._run_check(goal["until"])
-        checked = GoalRound(round=number, command=goal["until"], exit_code=code, output=output)
+        job.closing.append(GoalRound(round=number, command=goal["until"], exit_code=code, output=output))
         if code == 0 or number >= goal["max_rounds"]:
-            job.closing.append(checked)
             return TurnEnd(status="done") if code == 0 else TurnEnd(status="budget", limit="rounds")
         message = f"The goal is not met yet: `{goal['until']}` exited {code}. Its output ends:\n\n{output}"
-        return await self._send_back(job, "goal", message, checked)
+        return _send_back(job, SentBack(by="goal", message=message))
 
     async def _run_check(self, command: str, tries: int = 3) -> tuple[int, str]:
         try:
@@ -141,13 +165,6 @@ class Conductor:
             return await self._run_check(command, tries - 1)
         return result.exit_code, result.stdout + result.stderr
 
-    async def _send_back(self, job: Job, by: Any, message: str, *events: Event) -> TurnEnd | None:
-        job.row.plan["run"] = new_run(message=message)
-        await self._session.log.append(
-            *events, SentBack(by=by, message=message), change=Change(turns=[job.row])
-        )
-        return None
-
     async def _read(self, job: Job) -> tuple[str, list[Event]]:
         """The last run's final reply, and the turn's events without the deltas."""
         log, transcript = self._session.log, Transcript()
@@ -160,3 +177,9 @@ class Conductor:
                 transcript.take(event)
         transcript.take(TurnEnd(status="done"))
         return transcript.replies[-1] if transcript.replies else "", events
+
+
+def _send_back(job: Job, event: SentBack) -> TurnEnd | None:
+    job.closing.append(event)
+    job.hold(event.message)
+    return None

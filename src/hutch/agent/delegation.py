@@ -67,10 +67,9 @@ class SubagentTool(Delegation):
         message = (
             given.task if isinstance(given, Task) else f"{self.description}\n\n{given.model_dump_json()}"
         )
-        await subagents.begin(
-            self, f"{BRANCH_PREFACE}\n\n{message}" if self.branch else message, call.id, delivery
-        )
-        return await subagents.answer(delivery)
+        if self.branch:
+            message = f"{BRANCH_PREFACE}\n\n{message}"
+        return await subagents.answer(await subagents.begin(self, message, call.id, delivery))
 
 
 def as_tool(

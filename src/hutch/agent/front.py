@@ -23,6 +23,7 @@ from hutch.agent.work import Applied
 from hutch.errors import UsageError
 from hutch.events import ApprovalRequest, Event, Usage
 from hutch.goal import MAX_ROUNDS, Pursuit
+from hutch.hooks import outlasting_callback
 from hutch.images.build import OnProgress
 from hutch.output import OutputType, Shape
 from hutch.sandbox import Sandbox
@@ -148,15 +149,15 @@ class Agent:
 
     async def close(self) -> None:
         """Abort any turn and delete the sandbox. Its log, and any unapplied work, are kept."""
-        await self._parts.close()
+        await outlasting_callback(self._parts.close())
 
     async def detach(self) -> None:
         """Let go of the sandbox. Running tools go on; the next model call waits for a resume."""
-        await self._parts.detach()
+        await outlasting_callback(self._parts.detach())
 
     async def stop(self) -> None:
         """Stop the sandbox and let go of it. A resume starts it again, and carries on any turn."""
-        await self._parts.stop()
+        await outlasting_callback(self._parts.stop())
 
     async def __aenter__(self) -> Self:
         return self
@@ -259,17 +260,15 @@ class Agent:
 
     async def steer(self, message: str) -> None:
         """Deliver a message after the tools that are running now. On an idle agent, it starts a turn."""
-        self.prompt(message, streaming_behavior="steer")
-        await self._turns.accepted()
+        await self.prompt(message, streaming_behavior="steer").accepted()
 
     async def follow_up(self, message: str) -> None:
         """Deliver a message when the agent would otherwise stop. On an idle agent, it starts a turn."""
-        self.prompt(message, streaming_behavior="follow_up")
-        await self._turns.accepted()
+        await self.prompt(message, streaming_behavior="follow_up").accepted()
 
     async def abort(self) -> None:
         """End the running turn and any that are queued, killing their commands and sub-agents."""
-        await self._parts.abort()
+        await outlasting_callback(self._parts.abort())
 
     # Approvals
 
@@ -394,7 +393,7 @@ class Agent:
 
         `message` reaches the agent's earlier self along with the next prompt.
         """
-        return await self._parts.checkpoints.rewind(checkpoint, message)
+        return await outlasting_callback(self._parts.checkpoints.rewind(checkpoint, message))
 
     # Work
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -51,8 +52,11 @@ class Parts:
         self.session = session
         self.kit = kit
         self.leader = leader  # if this is a sub-agent
+        self.loop = asyncio.get_running_loop()
         self.stopping = False
-        self.spending: Spending = Spending(session, leader.spending if leader else None)
+        self._closing: asyncio.Task[None] | None = None
+        task = leader.subagents.task_of(session.row.key) if leader else {}
+        self.spending: Spending = Spending(session, leader.spending if leader else None, task)
         self.desk: Desk = leader.desk if leader else Desk(session, kit.approve)
         self.upstream = Upstream()
         recorder = leader.gateway.recorder if leader else kit.recorder
@@ -69,7 +73,7 @@ class Parts:
         self.toolbox = Toolbox(self)
         self.toolbox.stock(tools_for(session.spec, kit))
 
-        self.spending.turn_plan = lambda: self.turns.current.row.plan if self.turns.current else {}
+        self.spending.turn_plan = lambda: self.turns.running_plan
         self.spending.on_limit = conductor.reach_limit
         remote = McpGateway(lambda: session.access, self.upstream)
         services: dict[str, Service] = {"model": self.gateway, "mcp": remote}
@@ -146,23 +150,23 @@ class Parts:
         return {**added, "mcp_servers": servers, "tools": tools, "hooks": self.questions.wanted}
 
     async def detach(self) -> None:
-        session = self.session
-        await self._let_go(SandboxError(f"sandbox {session.id} was detached; resume it to go on"))
+        await (self.close() if self._closing else self._let_go(stop=False))
 
     async def stop(self) -> None:
-        session = self.session
-        reason = SandboxError(f"sandbox {session.id} was stopped; resume it to go on")
-        await self._let_go(reason, stop=True)
+        await (self.close() if self._closing else self._let_go(stop=True))
 
     async def close(self) -> None:
-        if not self.session.log.ended:
-            await finish(self._close())
+        """Whoever asks while it is under way waits for the same close."""
+        if not (self._closing or self.session.log.ended):
+            self._closing = asyncio.create_task(self._close())
+        if self._closing and not self._closing.done():
+            await finish(self._closing)
 
     async def keep_after_failure(self) -> None:
         """An exception has ended a block. What the agent did may be worth more than a tidy engine."""
         if self.session.log.ended:
             return
-        if not self.turns.last:
+        if self._closing or not self.turns.last:
             await self.close()
             return
         await self.stop()
@@ -170,8 +174,10 @@ class Parts:
         advice = f"`Agent.resume({name!r})` or `hutch resume {name}` goes on; `hutch rm {name}` deletes it"
         warnings.warn(f"sandbox {name} was stopped and kept: {advice}", stacklevel=4)
 
-    async def _let_go(self, reason: HutchError, *, stop: bool = False) -> None:
+    async def _let_go(self, *, stop: bool) -> None:
         session, self.stopping = self.session, stop
+        how = "stopped" if stop else "detached"
+        reason = SandboxError(f"sandbox {session.id} was {how}; resume it to go on")
 
         async def let_go() -> None:
             try:
@@ -199,7 +205,7 @@ class Parts:
         except OwnershipError:
             return  # it is another's now, and not this process's to delete
         except BaseException:
-            await self.stop()  # with the work unsaved, the container is its only copy
+            await self._let_go(stop=True)  # with the work unsaved, the container is its only copy
             raise
         await session.release(SandboxError(f"sandbox {session.id} is closed"), delete)
 

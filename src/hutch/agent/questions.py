@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import logging
@@ -101,7 +102,9 @@ class Questions:
             elif answer is not None:
                 return Block("This call was blocked, because a hook on the host failed.")
         spec = self._session.spec
-        verdict = spec.approval.judge(call.name, call.args, spec.workdir)
+        tool = self._parts.toolbox.get(call.name)
+        meant = tool.as_received(call.args) if tool and spec.approval.restricts else None
+        verdict = spec.approval.judge(call.name, call.args, spec.workdir, meant)
         if verdict.action == "deny":
             return Block(f"This call is denied by the rules: {verdict.reasons[0][:500]}")
         if verdict.action == "ask":
@@ -139,11 +142,12 @@ class Questions:
         # The host gates its own tools when they are called, where the sandbox cannot get round it.
         if self._parts.toolbox.has(asked.tool_name):
             return {}
-        call = ToolCall(**vars(context), id=asked.tool_call_id, name=asked.tool_name, args=asked.args)
+        args = copy.deepcopy(asked.args)  # a hook may change them in place
+        call = ToolCall(**vars(context), id=asked.tool_call_id, name=asked.tool_name, args=args)
         if question == "after_tool":
             result = await self.review(call, asked.result, asked.is_error)
             return {} if result == asked.result else {"result": result}
         passed = await self.gate(call, delivery)
         if isinstance(passed, Block):
             return {"block": passed.reason}
-        return {} if passed is call else {"args": to_jsonable_python(passed.args)}
+        return {} if passed.args == asked.args else {"args": to_jsonable_python(passed.args)}

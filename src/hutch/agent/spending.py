@@ -25,9 +25,15 @@ class OverBudget(Refusal):
 
 
 class Spending:
-    def __init__(self, session: Session, leader: Spending | None) -> None:
+    def __init__(self, session: Session, leader: Spending | None, task: Json) -> None:
+        """A sub-agent's `task` says if it is in the `background`, and may gain an `allowance`."""
         self._session = session
+        self._task = task
         self._chain: list[Spending] = [self, *(leader._chain if leader else ())]
+        # Those that do nothing else while this one waits for a person.
+        self._held_up: list[Spending] = [self]
+        if leader and not task.get("background"):
+            self._held_up += leader._held_up
         self.total = Usage.model_validate(session.row.usage)
         self._tool_calls: int = session.row.usage.get("tool_calls", 0)
         self._seconds: float = session.row.usage.get("seconds", 0)
@@ -56,13 +62,25 @@ class Spending:
         return any("toolCalls" in account.left() for account in self._chain)
 
     def left(self) -> Limits:
-        """What remains of each limit that is set, by the tighter of the sandbox's budget and the turn's."""
-        spent, plan = self.spent, self.turn_plan()
-        left = {name: limit - spent[name] for name, limit in limits_of(self._session.spec.budget).items()}
-        if before := plan.get("spent_before"):
-            for name, limit in plan.get("budget", {}).items():
-                left[name] = min(left.get(name, limit), limit - (spent[name] - before[name]))
+        """What remains of each limit that is set, by the tightest of the budgets that name it."""
+        spent, left = self.spent, self.left_in_turn()
+        for budget in (limits_of(self._session.spec.budget), self._task.get("allowance", {})):
+            for name, limit in budget.items():
+                left[name] = min(left.get(name, limit), limit - spent[name])
         return left
+
+    def left_in_turn(self) -> Limits:
+        spent, plan = self.spent, self.turn_plan()
+        before = plan.get("spent_before", spent)
+        return {name: limit - (spent[name] - before[name]) for name, limit in plan.get("budget", {}).items()}
+
+    def share_of_turn(self, among: int) -> Limits:
+        """An even part of what the turn has not spent, for work that will outlast it."""
+        return {
+            name: left / among if name == "costUsd" else left // among
+            for name, left in self.left_in_turn().items()
+            if name != "seconds"
+        }
 
     async def admit(self, call: Call) -> None:
         """Calls run side by side only while the budget could bear the worst of them all."""
@@ -102,12 +120,12 @@ class Spending:
     @contextlib.contextmanager
     def parked(self) -> Iterator[None]:
         """Stop the clock, while a person is being waited for."""
-        for account in self._chain:
+        for account in self._held_up:
             account._parked += 1
         try:
             yield
         finally:
-            for account in self._chain:
+            for account in self._held_up:
                 account._parked -= 1
 
     async def keep_time(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import hashlib
 import json
 import logging
 from typing import TYPE_CHECKING
@@ -36,6 +37,7 @@ class _Child:
     task: asyncio.Task[None] = dataclasses.field(init=False)
     parts: Parts | None = None
     aborted: bool = False
+    starting: asyncio.Timeout | None = None
 
 
 class Subagents:
@@ -46,19 +48,33 @@ class Subagents:
         self._all_running: set[str] = parts.leader.subagents._all_running if parts.leader else set()
         self._depth: int = parts.leader.subagents._depth + 1 if parts.leader else 0
         self._this_turn = 0
+        # Tasks whose call was cut off, as by a stop. Their work goes on, and their answers are owed.
+        self.unheard: dict[str, Json] = {}
         self._may_have_records = bool(parts.session.row.last_seq)
 
     async def restore(self, *, abort: bool) -> None:
         for task_id, record in (await self._records()).items():
-            if "text" not in record:
+            if not (record["background"] or record.get("heard")):
+                self.unheard[task_id] = record
+            # One that has answered is still there if the host died before closing it.
+            if "text" not in record or await self._session.ledger.with_key(self._key(task_id)):
                 self._start(task_id, record).aborted = abort and not record["detached"]
-            elif stray := await self._session.ledger.with_key(self._key(task_id)):
-                self._session.spawn(self._close_stray(stray.id))
+
+    def task_of(self, key: str | None) -> Json:
+        """The live record of the task that a sandbox with this key does."""
+        return next(child.record for name, child in self._running.items() if self._key(name) == key)
 
     async def knows(self, task_id: str) -> bool:
         return await self._record(task_id) is not None
 
-    async def begin(self, tool: SubagentTool, message: str, tool_call_id: str, task_id: str) -> None:
+    async def begin(self, tool: SubagentTool, message: str, tool_call_id: str, task_id: str) -> str:
+        """Start a task and return its id. A call that repeats one that was cut off gets that one's."""
+        asked = hashlib.sha256(ascii((tool.name, message)).encode()).hexdigest()
+        if same := next(
+            (name for name, record in self.unheard.items() if record.get("asked") == asked), None
+        ):
+            del self.unheard[same]
+            return same
         if self._depth >= MAX_DEPTH:
             raise ToolError(f"Sub-agents can be nested only {MAX_DEPTH} deep. Do this yourself.")
         if len(self._all_running) >= MAX_RUNNING or self._this_turn >= MAX_PER_TURN:
@@ -68,16 +84,35 @@ class Subagents:
         self._this_turn += 1
         self._may_have_records = True
         record = {"tool": tool.name, "tool_call_id": tool_call_id, "message": message, "forwarded": 0}
-        record |= {"budget": tool.budget, "output": tool.shape and tool.shape.schema}
-        self._start(task_id, record | {"background": tool.background, "detached": tool.detached})
-        await self._save(task_id, self._running[task_id].record)
+        record |= {"budget": tool.budget, "output": tool.shape and tool.shape.schema, "asked": asked}
+        record |= {"background": tool.background, "detached": tool.detached, "turn": self._session.log.turn}
+        self._start(task_id, record)
+        await self._save(task_id, record)
+        return task_id
 
     async def answer(self, task_id: str) -> str:
         """What the call that began a task returns."""
+        self.unheard.pop(task_id, None)
         record = await self._record(task_id)
         if record and record["background"]:
             return f"Started as task {task_id}. Use task_status to look, and task_result to wait for it."
-        return await self.result(task_id)
+        try:
+            return await self.result(task_id)
+        except asyncio.CancelledError:
+            if record:
+                self.unheard[task_id] = record
+            raise
+
+    async def late_answers(self) -> str:
+        """Wait for the tasks that no call waits for, and tell what came of them."""
+        told = []
+        for task_id, record in list(self.unheard.items()):
+            try:
+                text = await self.answer(task_id)
+            except ToolError as error:
+                text = str(error)
+            told.append(f"[Your interrupted call to {record['tool']} went on, and has ended:]\n{text}")
+        return "\n\n".join(told)
 
     async def result(self, task_id: str) -> str:
         if child := self._running.get(task_id):
@@ -85,6 +120,7 @@ class Subagents:
         record = await self._record(task_id)
         if not record or "text" not in record:
             raise ToolError(f"There is no task {task_id[:100]}.")
+        await self._save(task_id, {**record, "heard": True})
         if record["is_error"]:
             raise ToolError(record["text"])
         return str(record["text"])
@@ -111,6 +147,8 @@ class Subagents:
             child.aborted = True
             if child.parts:
                 self._session.spawn(child.parts.abort())
+            elif child.starting and not child.starting.expired():
+                child.starting.reschedule(0)  # its build could take many minutes
         if chosen:
             await asyncio.wait([child.task for child in chosen])
 
@@ -118,9 +156,22 @@ class Subagents:
         """The turn has ended, so no call waits any more."""
         await self.abort(background=False)
         self._this_turn = 0
+        self.unheard.clear()
+        await self._share_budget()
         records = await self._records() if self._may_have_records else {}
         if gone := {("child", name): None for name, record in records.items() if not record["background"]}:
             await self._session.log.append(change=Change(records=gone))
+
+    async def _share_budget(self) -> None:
+        """A turn's budget still holds the background tasks that it leaves running."""
+        turn = self._session.log.turn
+        left = {name: child for name, child in self._running.items() if child.record.get("turn") == turn}
+        if share := left and self._parts.spending.share_of_turn(len(left)):
+            for child in left.values():
+                spent = child.parts.spending.spent if child.parts else {}
+                child.record["allowance"] = {name: spent.get(name, 0) + part for name, part in share.items()}
+            records: dict[tuple[str, str], Json | None] = {("child", n): c.record for n, c in left.items()}
+            await self._session.log.append(change=Change(records=records))
 
     def _start(self, task_id: str, record: Json) -> _Child:
         child = self._running[task_id] = _Child(record)
@@ -130,16 +181,14 @@ class Subagents:
 
     async def _supervise(self, task_id: str, child: _Child) -> None:
         try:
-            try:
-                text, is_error = _report(await self._work(task_id, child), typed=bool(child.record["output"]))
-            except (HutchError, OSError) as error:
-                self._session.require_live()
-                # Only a turn's own error is the model's business: the others can name the host's paths.
-                logger.warning("the sub-agent %s failed: %s", child.record["tool"], error)
-                why = error if isinstance(error, TurnError) else type(error).__name__
-                text, is_error = f"The sub-agent failed: {why}", True
-            await self._save(task_id, {**child.record, "message": "", "text": text, "is_error": is_error})
+            if "text" in child.record:
+                child.parts = await self._resume(task_id, Kit(), abort=True)
+            else:
+                text, is_error = await self._outcome(task_id, child)
+                child.record |= {"message": "", "text": text, "is_error": is_error}
+                await self._save(task_id, child.record)
             if child.parts:
+                await self._parts.desk.sweep(child.parts.session.id)  # if it was removed as it asked
                 await child.parts.close()
         finally:
             del self._running[task_id]
@@ -147,16 +196,27 @@ class Subagents:
             if child.parts:  # if its leader is being let go of, it waits for the leader's resume
                 await finish(child.parts.stop() if self._parts.stopping else child.parts.detach())
 
+    async def _outcome(self, task_id: str, child: _Child) -> tuple[str, bool]:
+        try:
+            return _report(await self._work(task_id, child), typed=bool(child.record["output"]))
+        except (HutchError, OSError) as error:
+            self._session.require_live()
+            # Only a turn's own error is the model's business: the others can name the host's paths.
+            logger.warning("the sub-agent %s failed: %s", child.record["tool"], error)
+            why = error if isinstance(error, TurnError) else type(error).__name__
+            return f"The sub-agent failed: {why}", True
+
     async def _work(self, task_id: str, child: _Child) -> TurnResult:
         record, found = child.record, self._parts.toolbox.get(child.record["tool"])
         tool = found if isinstance(found, SubagentTool) else None
-        parts = child.parts = await self._open(task_id, tool, abort=child.aborted)
-        if child.aborted:
+        parts = await self._open(task_id, child, tool)
+        if parts and child.aborted:
             await parts.abort()
+        if not parts or child.aborted:
             return TurnResult("aborted", "")
         shape = tool.shape if tool else Shape(record["output"]) if record["output"] else None
         turn = parts.prompt(record["message"], shape=shape, budget=record["budget"], key=task_id)
-        await parts.turns.accepted()
+        await turn.accepted()
         origin = {
             "agent": record["tool"],
             "sandbox_id": parts.session.id,
@@ -175,38 +235,48 @@ class Subagents:
                         break
         return await turn
 
-    async def _open(self, task_id: str, tool: SubagentTool | None, *, abort: bool) -> Parts:
-        from hutch.agent import opening
-
-        leader, key, kit = self._parts, self._key(task_id), tool.kit if tool else Kit()
+    async def _open(self, task_id: str, child: _Child, tool: SubagentTool | None) -> Parts | None:
+        """None if it is aborted before it has a sandbox."""
+        leader, kit = self._parts, tool.kit if tool else Kit()
         if tool and tool.branch:
             kit = Kit(leader.kit.tools + kit.tools, leader.kit.hooks + kit.hooks)
-        row = await self._session.ledger.with_key(key)
-        if row and row.status == "open":
-            spec = row.facts["spec"]
-            return await opening.resume(
-                row.id,
-                takeover=True,
-                continue_turn=not abort,
-                env=self._variables(spec),
-                kit=kit,
-                leader=leader,
-            )
-        if row:
-            await opening.discard(await self._session.ledger.claim(row.id, takeover=True))
+        child.parts = await self._resume(task_id, kit, abort=child.aborted)
+        if child.parts or child.aborted:
+            return child.parts
         if not tool:
             raise TurnError("its tool was not passed to resume")
+        try:
+            async with asyncio.timeout(None) as child.starting:
+                child.parts = await self._create(task_id, tool, kit)
+        except TimeoutError:
+            if not child.aborted:
+                raise
+        finally:
+            child.starting = None
+        return child.parts
+
+    async def _resume(self, task_id: str, kit: Kit, *, abort: bool) -> Parts | None:
+        from hutch.agent import opening
+
+        row = await self._session.ledger.with_key(self._key(task_id))
+        if row and row.status == "open":
+            env = self._variables(row.facts["spec"])
+            return await opening.resume(
+                row.id, takeover=True, continue_turn=not abort, env=env, kit=kit, leader=self._parts
+            )
+        if row:  # the host died while making it
+            await opening.discard(await self._session.ledger.claim(row.id, takeover=True))
+        return None
+
+    async def _create(self, task_id: str, tool: SubagentTool, kit: Kit) -> Parts:
+        from hutch.agent import opening
+
+        leader, key = self._parts, self._key(task_id)
         if tool.branch:
             saved = await leader.checkpoints.save(f"for {tool.name}")
             return await opening.branch(leader, saved, key, dict(tool.spec), kit=kit, leader=leader)  # type: ignore[arg-type]
         spec = as_spec(tool.spec).to_dict()
         return await opening.load(spec, key=key, env=self._variables(spec), kit=kit, leader=leader)
-
-    async def _close_stray(self, sandbox: str) -> None:
-        """The host died between a sub-agent's end and its closing."""
-        from hutch.agent import opening
-
-        await opening.discard(await self._session.ledger.claim(sandbox, takeover=True))
 
     def _variables(self, spec: Json) -> dict[str, str]:
         """Of the variables that the leader was given, only those that the sub-agent's spec reads."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
 from hutch.agent.delegation import Delegation
@@ -15,7 +16,7 @@ from hutch.hooks import Block, ToolCall
 from hutch.ledger import Change
 from hutch.ledger.rows import Json
 from hutch.spec.checking import HOST_TOOLS
-from hutch.tools import Tool, ToolError
+from hutch.tools import Tool, ToolError, describe_errors
 from hutch_bridge import layout
 from hutch_bridge.link import parse
 
@@ -32,6 +33,29 @@ CUT_OFF = (
 )
 
 
+class _Params(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    name: str = ""
+    arguments: dict[str, Any] | None = None
+    meta: dict[str, Any] | None = Field(default=None, alias="_meta")
+    version: str = Field(default="", alias="protocolVersion")
+
+    @property
+    def call_id(self) -> str:
+        """The CLI's own name for the call, if it says."""
+        ids = (value for key, value in (self.meta or {}).items() if key.endswith(("toolUseId", "callId")))
+        return str(next(ids, ""))[:200]
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    id: int | str | None = None
+    method: str = ""
+    params: _Params | None = None
+
+
 class Toolbox:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
@@ -43,7 +67,7 @@ class Toolbox:
     def stock(self, tools: Iterable[Tool]) -> None:
         by_name: dict[str, Tool] = {}
         for tool in tools:
-            if by_name.setdefault(tool.name, tool) is not tool:
+            if by_name.setdefault(tool.name, tool) != tool:
                 raise UsageError(f"two tools are named {tool.name}")
         self._tools = by_name
         self._listing = [
@@ -66,16 +90,17 @@ class Toolbox:
         if exchange.request.method != "POST":
             raise Refusal(405, "this MCP server keeps no stream or session")
         delivery = await self._parts.questions.receive(exchange)
-        message = exchange.json()
-        if "id" not in message:
+        try:
+            message = _Message.model_validate_json(exchange.body)
+        except ValidationError as error:
+            raise Refusal(400, f"the message is malformed: {describe_errors(error)}") from None
+        if message.id is None:
             await exchange.start(202, [])
             return
-        method, given = message.get("method"), message.get("params")
-        params = given if isinstance(given, dict) else {}
+        method, params = message.method, message.params or _Params()
         answer: Json = {"error": {"code": -32601, "message": "Method not found"}}
         if method == "initialize":
-            wanted = params.get("protocolVersion")
-            version = wanted if wanted in PROTOCOL_VERSIONS else PROTOCOL_VERSIONS[0]
+            version = params.version if params.version in PROTOCOL_VERSIONS else PROTOCOL_VERSIONS[0]
             server = {"name": HOST_TOOLS, "version": "1"}
             answer = {
                 "result": {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": server}
@@ -87,7 +112,7 @@ class Toolbox:
         elif method == "tools/call":
             text, is_error = await self._call(params, delivery)
             answer = {"result": {"content": [{"type": "text", "text": text}], "isError": is_error}}
-        await exchange.reply({"jsonrpc": "2.0", "id": message["id"], **answer})
+        await exchange.reply({"jsonrpc": "2.0", "id": message.id, **answer})
 
     async def sweep(self) -> None:
         """The turn has ended, so none of its calls will be delivered again."""
@@ -95,10 +120,10 @@ class Toolbox:
         if self._may_have_records and (records := await session.ledger.records(session.id, "call")):
             await session.log.append(change=Change(records={("call", name): None for name in records}))
 
-    async def _call(self, params: Json, delivery: str) -> tuple[str, bool]:
+    async def _call(self, params: _Params, delivery: str) -> tuple[str, bool]:
         """A call is recorded before it runs, so that one which a crash cut off is never run again."""
         session, questions = self._session, self._parts.questions
-        name, args, meta = str(params.get("name")), params.get("arguments") or {}, params.get("_meta")
+        name, args = params.name, params.arguments or {}
         tool = self._tools.get(name)
         record = await session.ledger.record(session.id, "call", delivery)
         if record and "text" in record:
@@ -106,11 +131,10 @@ class Toolbox:
         rejoined = record is not None and await self._parts.subagents.knows(delivery)
         if record is not None and not rejoined and not (tool and isinstance(tool, Delegation)):
             return CUT_OFF, True
-        if not rejoined and (not tool or not isinstance(args, dict)):
-            return f"The host has no tool named {name[:100]} now, or its arguments are not an object.", True
-        ids = [value for key, value in meta.items() if key.endswith(("toolUseId", "callId"))] if meta else []
+        if not rejoined and not tool:
+            return f"The host has no tool named {name[:100]} now.", True
         with questions.context() as context:
-            call = ToolCall(**vars(context), id=str(ids[0] if ids else delivery)[:200], name=name, args=args)
+            call = ToolCall(**vars(context), id=params.call_id or delivery, name=name, args=args)
             if record is None:
                 passed = await questions.gate(call, delivery)
                 if isinstance(passed, Block):
@@ -135,8 +159,10 @@ class Toolbox:
                 value = await tool.delegate(self._parts.subagents, call, delivery)
             else:
                 value = await tool.run(call)
-            text = value if isinstance(value, str) else "Done." if value is None else to_json(value).decode()
-            return text, False
+            if value is None or isinstance(value, str):
+                return "Done." if value is None else value, False
+            # The tool has run, so a result with no JSON form must not look like a failure to be retried.
+            return to_json(value, serialize_unknown=True).decode(), False
         except ToolError as error:
             return str(error), True
         except Exception as error:

@@ -29,9 +29,19 @@ class Job:
 
     row: TurnRow
     aborted: bool = False
+    limit: str | None = None  # the one that it has reached
+    in_review: bool = False
     shape: Shape | None = None
-    closing: list[Event] = field(default_factory=list)  # stored along with its end
+    closing: list[Event] = field(default_factory=list)  # stored along with its end, or with its next run
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def is_stopped(self) -> bool:
+        return self.aborted or bool(self.limit)
+
+    def hold(self, message: str) -> None:
+        """Keep a message for the next run, which the turn must now have."""
+        held = self.row.plan.get("held")
+        self.row.plan["held"] = f"{held}\n\n{message}" if held else message
 
 
 class Conductor(Protocol):
@@ -61,6 +71,10 @@ class Turns:
     @property
     def current(self) -> Job | None:
         return self._queue[0] if self._queue else None
+
+    @property
+    def running_plan(self) -> Json:
+        return self.current.row.plan if self.current and self.current.row.state == "running" else {}
 
     async def restore(self, *, abort: bool) -> str | None:
         """Read the queue from the ledger. If it is to be aborted, return the run that must be stopped."""
@@ -106,15 +120,14 @@ class Turns:
                 async for event in stream:
                     yield event
 
-        self.last, self.last_is_goal = Turn(events, receipt, shape.convert if shape else None), "goal" in plan
+        self.last = Turn(events, receipt, shape.convert if shape else None)
+        self.last_is_goal = "goal" in (self.current.row.plan if joining and self.current else plan)
         return self.last
 
     async def accepted(self) -> None:
-        """Wait until all that was submitted is in the ledger."""
+        """Wait until all that was submitted is in the ledger, or has been refused."""
         if self._arrivals:
-            for arrival in (await asyncio.wait(self._arrivals))[0]:
-                if not arrival.cancelled():
-                    arrival.result()
+            await asyncio.wait(self._arrivals)
         self._session.require_live()
 
     async def idle(self) -> None:
@@ -125,6 +138,8 @@ class Turns:
 
     async def abort(self) -> None:
         """End the running turn and all that are queued, and wait until they have ended."""
+        if self.current:
+            self.current.aborted = True  # first, or a message that waits to join it would hold this up
         await self.accepted()
         jobs = list(self._queue)
         for job in jobs:
@@ -147,12 +162,17 @@ class Turns:
             if key is not None and (known := await self._known(key)):
                 if known.plan.get("message", plan["message"]) != plan["message"]:
                     raise UsageError(f"the idempotency key {key!r} was used for another message")
+                for queued in self._queue:
+                    if queued.row.number == known.number:
+                        queued.shape = queued.shape or shape  # a resumed turn gets its validators back
                 return known
             if joining and (job := await self._join(joining, plan["message"])):
                 if key is not None:
                     joined = {"number": job.row.number, "after": job.row.after}
                     await session.log.append(change=Change(records={("joined", key): joined}))
                 return job.row
+            if len(self._arrivals) == 1:  # it is still the last, and has joined nothing
+                self.last_is_goal = "goal" in plan
             row = TurnRow(self._number + 1, "queued", session.log.last_seq, key, plan)
             await session.log.append(change=Change(turns=[row]))
             self._number += 1
@@ -170,6 +190,12 @@ class Turns:
         job = self.current
         # The CLI takes a message only while it works, and it may be just about to start.
         while job and not job.aborted and "message" in job.row.plan["run"]:
+            if job.in_review:
+                if len(job.row.plan.get("held", "")) + len(message) > MAX_MESSAGE:
+                    raise UsageError(f"at most {MAX_MESSAGE >> 20} MiB of messages can wait to join a turn")
+                job.hold(message)
+                await self._session.log.append(change=Change(turns=[job.row]))
+                return job
             if await self._session.ask_cli(behavior, message=message):
                 return job
             await asyncio.sleep(0.01)

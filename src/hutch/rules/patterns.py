@@ -7,7 +7,7 @@ import functools
 import json
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from hutch.rules import shell
@@ -36,20 +36,33 @@ def parse(text: str) -> Pattern:
 
 
 def judge(
-    rules: Mapping[Action, Sequence[str]], default: Action, tool: str, args: Mapping[str, Any], workdir: str
+    rules: Mapping[Action, Sequence[str]],
+    default: Action,
+    tool: str,
+    args: Mapping[str, Any],
+    workdir: str,
+    meant: Mapping[str, Any] | None = None,
 ) -> Verdict:
-    """One part that matches is enough to deny or to ask. To allow, every part must match as it is written."""
+    """One part that matches is enough to deny or to ask. To allow, every part must match as it is written.
+
+    `meant` is the arguments as a host tool will receive them, which a deny or an ask is tried on too.
+    """
     name = tool.lower()
+    relevant = {action: [p for p in map(parse, rules[action]) if p.tool.match(name)] for action in rules}
+    if default == "allow" and not (relevant["deny"] or relevant["ask"]):
+        return Verdict("allow")
     try:
         parts, readings = _subjects(name, args, workdir)
-    except shell.TooDeep:
-        return Verdict("deny", (f"a command nested more than {shell.MAX_DEPTH} deep",))
+    except shell.TooTangled:
+        return Verdict("deny", ("a command that is too long, or nested too deeply, to check",))
+    if meant:
+        readings += _subjects(name, meant, workdir)[1]
 
     def matching(action: Action, texts: Sequence[str]) -> tuple[str, ...]:
         return tuple(
             pattern.text
-            for pattern in map(parse, rules[action])
-            if pattern.tool.match(name) and (not pattern.argument or any(map(pattern.argument.match, texts)))
+            for pattern in relevant[action]
+            if not pattern.argument or any(map(pattern.argument.match, texts))
         )
 
     if denied := matching("deny", readings):
@@ -67,15 +80,22 @@ def _subjects(tool: str, args: Mapping[str, Any], workdir: str) -> tuple[list[li
     """The call's parts, each with its spellings; and every text that a deny or an ask is tried on."""
     command, path = args.get("command"), args.get("path")
     if tool == "bash" and isinstance(command, str):
-        found = shell.commands(command)
-        readings = {" ".join(reading) for words in found for reading in shell.readings(words)}
+        found, readings = shell.read(command)
         return [[" ".join(words)] for words in found] or [[""]], [command.strip(), *readings]
-    values = [value if isinstance(value, str) else json.dumps(value) for value in args.values()]
     if isinstance(path, str):
         absolute = posixpath.normpath(posixpath.join(workdir, path))
         spellings = [absolute, absolute.removeprefix(f"{workdir.rstrip('/')}/")]
         return [spellings], [*spellings, path]
-    return [[value] for value in values] or [[""]], values or [""]
+    values = list(_values(list(args.values()))) or [""]
+    return [[value] for value in values], values
+
+
+def _values(value: Any) -> Iterator[str]:
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _values(item)
+    else:
+        yield value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def _glob(text: str) -> re.Pattern[str]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 
 MAX_DEPTH = 16
+# In characters, each counted as often as it is read. Linux passes a shell at most 128 KiB.
+MAX_EFFORT = 1024 * 1024
 
 Words = list[str]
 
@@ -17,6 +21,7 @@ _TOKEN = re.compile(
       | (?P<nested>[$<>]\(|`)
       | (?P<redirect>&>>?|[<>]+[&|]?)
       | (?P<break>[;&|()\n])
+      | \$'(?P<ansi>(?:[^'\\]|\\.)*+)'?
       | '(?P<single>[^']*)'?
       | \\(?P<escaped>.?)
       | (?P<double>")
@@ -24,39 +29,43 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _QUOTED = re.compile(r"""(?P<nested>\$\(|`)|\\(?P<escaped>["\\$`])|(?P<plain>[^"\\$`]+|.)""", re.DOTALL)
-_KEYWORDS = {
-    "!",
-    "{",
-    "}",
-    "if",
-    "then",
-    "elif",
-    "else",
-    "fi",
-    "while",
-    "until",
-    "do",
-    "done",
-    "esac",
-    "time",
-}
+_KEYWORDS = {"!", "{", "}", "time", "if", "then", "elif", "else", "fi"}
+_KEYWORDS |= {"while", "until", "do", "done", "esac"}
 _SHELLS = {"sh", "bash", "dash", "zsh", "su"}
 _WRAPPERS = {"sudo", "doas", "env", "command", "builtin", "exec", "nohup", "nice", "timeout", "xargs"}
 _WRAPPERS |= {"setsid", "stdbuf", "watch", "find"}
 
 
-class TooDeep(ValueError):
-    """The command is nested further than anyone writes one."""
+class TooTangled(ValueError):
+    """The command is longer, or nested further, than anyone writes one."""
 
 
-def commands(line: str, depth: int = 0) -> list[Words]:
-    """Each simple command, as its words with the quotes removed."""
-    scanner = _Scanner(line)
+class _Effort:
+    """Wrappers within `eval`s have exponentially many readings, so the work is counted."""
+
+    def __init__(self) -> None:
+        self._left = MAX_EFFORT
+
+    def spend(self, characters: int) -> None:
+        self._left -= characters
+        if self._left < 0:
+            raise TooTangled
+
+
+def read(line: str) -> tuple[list[Words], set[str]]:
+    """Each simple command, as its words with the quotes removed; and all that they may really run."""
+    effort = _Effort()
+    found = _commands(line, 0, effort)
+    return found, {" ".join(reading) for words in found for reading in _readings(words, 0, effort)}
+
+
+def _commands(line: str, depth: int, effort: _Effort) -> list[Words]:
+    scanner = _Scanner(line, effort)
     scanner.scan("", depth)
     return scanner.found
 
 
-def readings(words: Words, depth: int = 0) -> Iterator[Words]:
+def _readings(words: Words, depth: int, effort: _Effort) -> Iterator[Words]:
     """The command as written, and as it may really run: less its assignments, its wrappers and its path."""
     yield words
     start = next((n for n, word in enumerate(words) if not re.match(r"\w+=|\d*[<>&]", word)), len(words))
@@ -73,12 +82,14 @@ def readings(words: Words, depth: int = 0) -> Iterator[Words]:
         if program in _SHELLS:
             scripts = [b for a, b in pairwise(arguments) if re.fullmatch(r"-\w*c", a)]
         for script in scripts:
-            for inner in commands(script, depth + 1):
-                yield from readings(inner, depth + 1)
+            for inner in _commands(script, depth + 1, effort):
+                yield from _readings(inner, depth + 1, effort)
 
 
 class _Scanner:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, effort: _Effort) -> None:
+        effort.spend(len(text))
+        self._effort = effort
         self._text = text
         self._at = 0
         self.found: list[Words] = []
@@ -86,7 +97,7 @@ class _Scanner:
     def scan(self, closer: str, depth: int) -> None:
         """Read commands up to `closer`, or to the end."""
         if depth > MAX_DEPTH:
-            raise TooDeep
+            raise TooTangled
         words: Words = []
         word: list[str] = []
         heredocs: list[tuple[str, bool]] = []
@@ -127,8 +138,11 @@ class _Scanner:
                 end_command()
                 open_groups = max(0, open_groups + (text == "(") - (text == ")"))
                 if text == "\n":
-                    while heredocs:
-                        self._heredoc(*heredocs.pop(0), self.found[line_start:], depth)
+                    line = self.found[line_start:] if heredocs else []
+                    is_script = any(posixpath.basename(w) in _SHELLS for each in line for w in each[:2])
+                    for end, literal in heredocs:
+                        self._heredoc(end, literal, is_script, depth)
+                    heredocs.clear()
                     line_start = len(self.found)
             else:
                 word.append(token[kind or 0])
@@ -147,13 +161,22 @@ class _Scanner:
             parts.append(self._nested(token[0], depth) if token["nested"] else token[token.lastgroup or 0])
         return "".join(parts)
 
-    def _heredoc(self, end: str, literal: bool, line: list[Words], depth: int) -> None:
+    @cached_property
+    def _lines(self) -> dict[str, list[tuple[int, int]]]:
+        """Where each line that could end a here-document starts and ends."""
+        places: dict[str, list[tuple[int, int]]] = {}
+        for line in re.finditer(r"^\t*([\w.-]+)$", self._text, re.MULTILINE):
+            places.setdefault(line[1], []).append(line.span())
+        return places
+
+    def _heredoc(self, end: str, literal: bool, is_script: bool, depth: int) -> None:
         """Its body is data, but for its substitutions, unless a shell reads it."""
-        last = re.compile(rf"^\t*{re.escape(end)}$", re.MULTILINE).search(self._text, self._at)
-        if not last:  # a shift in arithmetic, most likely, so what follows is still commands
+        places = self._lines.get(end, [])
+        index = bisect.bisect_left(places, (self._at, 0))
+        if index == len(places):  # a shift in arithmetic, most likely, so what follows is still commands
             return
-        body, self._at = _Scanner(self._text[self._at : last.start()]), last.end()
-        if any(posixpath.basename(word) in _SHELLS for words in line for word in words[:2]):
+        body, self._at = _Scanner(self._text[self._at : places[index][0]], self._effort), places[index][1]
+        if is_script:
             body.scan("", depth + 1)
         elif not literal:
             body._quoted("", depth)

@@ -33,9 +33,11 @@ class Approval(Section):
     def restricts(self) -> bool:
         return bool(self.deny or self.ask) or self.default != "allow"
 
-    def judge(self, tool: str, args: Mapping[str, Any], workdir: str) -> patterns.Verdict:
+    def judge(
+        self, tool: str, args: Mapping[str, Any], workdir: str, meant: Mapping[str, Any] | None = None
+    ) -> patterns.Verdict:
         rules: dict[patterns.Action, list[str]] = {"deny": self.deny, "ask": self.ask, "allow": self.allow}
-        return patterns.judge(rules, self.default, tool, args, workdir)
+        return patterns.judge(rules, self.default, tool, args, workdir, meant)
 
 
 class Budget(Section):
