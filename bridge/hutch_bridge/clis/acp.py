@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 from collections.abc import Mapping, Sequence
 
 from hutch_bridge import layout
@@ -129,7 +128,7 @@ class Acp(Rpc):
         else:
             if self.session:
                 self.emit({"type": "custom", "name": "conversation_lost", "data": {"session": self.session}})
-            self.around.state.save(briefed=None)
+            self.note_briefing("")
             session = await self.call("session/new", place)
             self.session = session["sessionId"]
         await self.choose_model(session or {})
@@ -138,8 +137,7 @@ class Acp(Rpc):
         if images and not self._abilities.get("promptCapabilities", {}).get("image"):
             raise Fault("unsupported", f"{self.facts.title} does not support images")
         briefing = self.briefing()
-        digest = hashlib.sha256(briefing.encode()).hexdigest()
-        if briefing and self.around.state.get("briefed") != digest:
+        if briefing and self.is_news(briefing):
             message = f"{briefing}\n\n{message}"
         self._aborted = False
         self.send_prompt(message, images)
@@ -157,7 +155,7 @@ class Acp(Rpc):
             self._calls.clear()
         if self._aborted or reason == "cancelled":
             return False
-        self.around.state.save(briefed=digest)
+        self.note_briefing(briefing)
         if reason in CUT_SHORT:
             raise Fault("model", f"{self.facts.title} stopped early: {CUT_SHORT[reason]}")
         return True

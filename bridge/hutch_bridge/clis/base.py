@@ -38,6 +38,7 @@ class Facts(NamedTuple):
     provider: str | None  # assumed when a spec names none
     capabilities: frozenset[str]
     pinned_with: tuple[str, ...] = ()  # packages that must have the same version
+    has_install_script: bool = False  # one that puts its program in place
 
 
 class Surroundings:

@@ -50,6 +50,7 @@ class Claude(Prompted):
         node="18.0.0",
         apis=("anthropic",),
         provider="anthropic",
+        has_install_script=True,
         capabilities=SHARED
         | {"steer", "approval", "before_tool", "set_model", "set_thinking_level", "set_auto_compaction"}
         | {"compact"},
@@ -84,7 +85,7 @@ class Claude(Prompted):
         self._unanswered.clear()
         await self._tell(content if images else message)
         result = await settled
-        if str(result.get("terminal_reason")).startswith("aborted"):
+        if _was_aborted(result):
             return False
         if result.get("is_error"):
             reason = result.get("result") or "; ".join(result.get("errors") or []) or result["subtype"]
@@ -169,7 +170,7 @@ class Claude(Prompted):
         self.session = result.get("session_id") or self.session
         # A message that came too late to join a turn gets one of its own, with a result of its own.
         self._unanswered.difference_update(result.get("user_message_uuids") or ())
-        if result.get("is_error") or not self._unanswered:
+        if result.get("is_error") or _was_aborted(result) or not self._unanswered:
             self._unanswered.clear()
             self.fulfil("settled", result)
 
@@ -253,6 +254,10 @@ class Claude(Prompted):
         if model.get("context_window"):
             env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(model["context_window"])
         return env
+
+
+def _was_aborted(result: Json) -> bool:
+    return str(result.get("terminal_reason")).startswith("aborted")
 
 
 def _plain_call(name: str, args: Json) -> tuple[str, Json]:

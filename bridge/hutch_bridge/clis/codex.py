@@ -44,6 +44,7 @@ SETTINGS = {
 PROXY_VARIABLES = [
     case for name in ("http", "https", "no") for case in (f"{name}_proxy", f"{name}_proxy".upper())
 ]
+PATCH_COMMAND = re.compile(r"\s*(cd [^\n&]+&&\s*)?apply_?patch\b")
 # Exit code 2 blocks the call; any other failure would let it run.
 HOOK = (
     "exec 3<>/dev/tcp/127.0.0.1/$0 && { cat; echo; } >&3 && head -n 1 <&3 | grep . && exit; "
@@ -86,17 +87,29 @@ class Codex(Rpc):
         await self.open_session()
 
     async def open_session(self) -> None:
+        instructions = self.config.get("instructions") or ""
         thread = {
             "cwd": self.around.place.workdir,
             "model": self.config["model"].get("id"),
             "modelProvider": "hutch",
-            "developerInstructions": self.config.get("instructions"),
+            "developerInstructions": instructions or None,
             "config": self._thread_settings(),
         }
         if self.session:
             await self.call("thread/resume", {**thread, "threadId": self.session, "excludeTurns": True})
+            if self.is_news(instructions):  # a resumed thread keeps the old ones in its history
+                text = (
+                    f"These instructions replace the developer's earlier ones:\n\n{instructions or 'None.'}"
+                )
+                item = {
+                    "type": "message",
+                    "role": "developer",
+                    "content": [{"type": "input_text", "text": text}],
+                }
+                await self.call("thread/inject_items", {"threadId": self.session, "items": [item]})
         else:
             self.session = (await self.call("thread/start", thread))["thread"]["id"]
+        self.note_briefing(instructions)
 
     async def take_turn(self, message: str, images: list[Json]) -> bool:
         attached = [{"type": "image", "url": f"data:{i['media_type']};base64,{i['data']}"} for i in images]
@@ -129,16 +142,10 @@ class Codex(Rpc):
         return "xhigh" if level == "max" else level
 
     async def answer_hook(self, call: Json) -> Json:
-        call_id, name, given = call["tool_use_id"], call["tool_name"], call["tool_input"]
-        if name == "apply_patch":
-            self.narrator.start_tool(call_id, *patch_calls(given["command"])[0])
-            verdict = await gate_patch(self, call_id, given, "command")
-        else:
-            name = "bash" if name == "Bash" else name.removeprefix(f"mcp__{HOST_TOOLS}__")
-            args = given if isinstance(given, dict) else {"input": given}
-            if name == "bash" or call["tool_name"].startswith("mcp__"):  # the rest have no item to end them
-                self.narrator.start_tool(call_id, name, args)
-            verdict = await self.before_tool(call_id, name, args)
+        call_id, given = call["tool_use_id"], call["tool_input"]
+        verdict = await self._gate(
+            call_id, call["tool_name"], given if isinstance(given, dict) else {"input": given}
+        )
         if "block" in verdict:
             self.narrator.end_tool(call_id, verdict["block"], is_error=True)
             output = {"permissionDecision": "deny", "permissionDecisionReason": verdict["block"] or "Blocked"}
@@ -174,6 +181,19 @@ class Codex(Rpc):
         elif method == "turn/completed":
             self._turn = None
             self.fulfil("settled", params["turn"])
+
+    async def _gate(self, call_id: str, tool: str, args: Json) -> Json:
+        name = "bash" if tool == "Bash" else tool.removeprefix(f"mcp__{HOST_TOOLS}__")
+        # A model that has no tool for patches gives them as a command, which Codex carries out itself.
+        if tool == "apply_patch" or (tool == "Bash" and PATCH_COMMAND.match(args["command"])):
+            self.narrator.start_tool(call_id, *patch_calls(args["command"])[0])
+            verdict = await gate_patch(self, call_id, args, "command")
+            if tool == "apply_patch" or "block" in verdict:
+                return verdict
+            return await self.before_tool(call_id, name, verdict.get("args", args)) or verdict
+        if tool == "Bash" or tool.startswith("mcp__"):  # the rest have no item to end them
+            self.narrator.start_tool(call_id, name, args)
+        return await self.before_tool(call_id, name, args)
 
     async def _work(self, method: str, params: Json) -> bool:
         self._refusal = None

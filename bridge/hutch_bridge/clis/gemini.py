@@ -79,16 +79,18 @@ class Gemini(Acp):
         thought = update["content"].get("text", "") if kind == "agent_thought_chunk" else ""
         retry = RETRY.fullmatch(thought)
         if retry or (thought and update.get("_meta", {}).get("retry")):
+            if retry or not self._retrying:  # a broken stream is announced in both ways
+                self.narrator.retry(retry[1] if retry else "the reply broke off")
             self._retrying = True
-            self.narrator.retry(retry[1] if retry else "the reply broke off")
             return
         if kind == "usage_update":
             self.narrator.end_reply()
         elif kind in ("agent_message_chunk", "tool_call"):
             self._retrying = False
             self._used_tool |= kind == "tool_call"
-        if thought:  # a thought with no heading gets an empty one
-            update = {**update, "content": {"type": "text", "text": thought.removeprefix("****\n")}}
+        if thought:  # each comes trimmed, and one with no heading gets an empty one
+            self.narrator.think(thought.removeprefix("****\n") + "\n")
+            return
         super().updated(update)
 
     def describe(self, call: Json) -> tuple[str, Json]:

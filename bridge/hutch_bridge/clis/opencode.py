@@ -38,6 +38,7 @@ class OpenCode(Acp):
         node="18.0.0",
         apis=tuple(SDKS),
         provider=None,
+        has_install_script=True,
         capabilities=SHARED | {"steer", "approval", "before_tool", "set_model", "set_auto_compaction"},
     )
 
@@ -63,6 +64,12 @@ class OpenCode(Acp):
 
     def briefing(self) -> str:
         return ""
+
+    def send_prompt(self, message: str, images: list[Json]) -> None:
+        # It would take a message that starts with a path for a command, and drop it in silence.
+        super().send_prompt(
+            f"\N{ZERO WIDTH SPACE}{message}" if message.lstrip()[:1] == "/" else message, images
+        )
 
     async def interject(self, message: str) -> bool:
         if self._prompts:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Awaitable, Mapping
@@ -149,6 +150,13 @@ class Prompted(Adapter):
         )
         return int(listener.sockets[0].getsockname()[1])
 
+    def is_news(self, briefing: str) -> bool:
+        """Whether the conversation has yet to be told this, since `note_briefing` was last called."""
+        return bool(self.around.state.get("briefed", _digest("")) != _digest(briefing))
+
+    def note_briefing(self, briefing: str) -> None:
+        self.around.state.save(briefed=_digest(briefing))
+
     def link_skills(self, folder: str) -> None:
         """Put the spec's skills where the CLI looks for the user's."""
         folder = self.around.place.path(folder)
@@ -196,5 +204,10 @@ class Prompted(Adapter):
             ended = event["tool_call_id"] if event["type"] == "tool_end" else None
             calls = [call for call_id, call in self.narrator.running.items() if call_id != ended]
             facts["calls"] = [f"{name} {json.dumps(args)[:RECALLED]}" for name, args in calls]
-        self.around.state.save(**facts)
+        with contextlib.suppress(OSError):  # on a full disk, the event must still reach the host
+            self.around.state.save(**facts)
         self.emit(event)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()

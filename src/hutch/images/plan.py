@@ -84,6 +84,8 @@ def _cli(spec: AgentSpec) -> Layer:
         # Left to float, a release's sibling packages move on and no longer fit it.
         overrides = {} if version == "latest" else dict.fromkeys(facts.pinned_with, version)
         manifest = {"private": True, "dependencies": {facts.package: version}, "overrides": overrides}
+        if facts.has_install_script:
+            manifest["allowScripts"] = {facts.package: True}
         scripts.append(
             ["sh", "-c", _script("cli.sh"), "cli", facts.program, facts.package, json.dumps(manifest)]
         )

@@ -22,6 +22,14 @@ from hutch_bridge.clis import find_adapter
 from hutch_bridge.clis.narrator import HOST_TOOLS as HOST_TOOLS
 
 MODEL_KEYS = {"provider", "model", "baseUrl", "api", "apiKey", "env"}
+# The capability that a CLI needs for each of these keys to have an effect.
+NEEDS = {
+    "instructions": "instructions",
+    "skills": "skills",
+    "mcp_servers": "mcp_servers",
+    "thinking": "set_thinking_level",
+    "auto_compaction": "set_auto_compaction",
+}
 
 
 @dataclass(frozen=True)
@@ -112,9 +120,10 @@ def cli_problems(spec: AgentSpec) -> Iterator[Problem]:
         yield Problem("$.cliVersion", 'has no effect on an agent that "setup" installs; remove it')
     elif spec.cli_version not in (None, "latest") and _numbers(spec.cli_version) < _numbers(facts.oldest):
         yield Problem("$.cliVersion", f"hutch runs {facts.title} {facts.oldest} and later")
-    for name in ("instructions", "skills", "mcp_servers"):
-        if getattr(spec, name) and name not in facts.capabilities:
-            yield Problem(json_path(to_camel(name)), f"is not supported by {facts.title}")
+    for key, capability in NEEDS.items():
+        default = AgentSpec.model_fields[key].default
+        if getattr(spec, key) != default and capability not in facts.capabilities:
+            yield Problem(json_path(to_camel(key)), f"is not supported by {facts.title}")
     if HOST_TOOLS in spec.mcp_servers:
         yield Problem(
             json_path("mcpServers", HOST_TOOLS), "is the name of hutch's own server; choose another"
