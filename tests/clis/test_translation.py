@@ -1,4 +1,4 @@
-"""The adapters, without their CLIs. Each recording is of an overload, a reply, a failing command and "Done"."""
+"""The adapters without their CLIs. Each recording is of an overload, a reply and a failing command."""
 
 import json
 import re

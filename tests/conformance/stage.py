@@ -1,5 +1,6 @@
 """One sandbox with everything that a spec can add to a CLI, shared by all the checks of that CLI."""
 
+import asyncio
 import collections
 import contextlib
 import socket
@@ -16,6 +17,7 @@ from hutch_bridge.clis import find_adapter
 from rig import spec_for
 
 HERE = Path(__file__).parent
+LINGERING = []
 SECRETS = {
     "TEST_MCP_HEADER": "dummy-header-0123456789",
     "TEST_MCP_ENV": "dummy-$HOME-0123456789",
@@ -61,6 +63,16 @@ def weather(city: str) -> str:
     return f"It is snowing in {city}."
 
 
+@tool
+async def linger() -> str:
+    """Never returns."""
+    LINGERING.append(True)
+    try:
+        await asyncio.Event().wait()
+    finally:
+        LINGERING.pop()
+
+
 def rewrite(call):
     if call.name == "bash" and "misspelt" in call.args["command"]:
         return {**call.args, "command": "echo corrected"}
@@ -86,7 +98,7 @@ class Stage:
         self._api = api
         self._steps = collections.deque()
         hooks = Hooks(before_tool=rewrite) if self.can("before_tool") else None
-        self._kit = {"tools": [weather], "hooks": hooks}
+        self._kit = {"tools": [weather, linger], "hooks": hooks}
 
     def can(self, capability):
         return capability in self.facts.capabilities

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance.stage import SECRETS, Stage, call, remote_server, waiting
+from conformance.stage import LINGERING, SECRETS, Stage, call, remote_server, waiting
 from hutch import Agent
 from hutch.errors import AuthenticationError, ModelError, UnsupportedError
 from hutch.testing import Failure, Reply, Shell, ToolCall
@@ -192,6 +192,15 @@ class Conformance:
         assert SECRETS["TEST_MCP_ENV"][::-1] in local
         assert "The product is 42." in remote
         assert "It is snowing in Oslo." in hosts
+
+    async def test_abort_cancels_a_host_tool(self, stage):
+        stage.play(call("linger"))
+        turn = stage.agent.prompt("Wait")
+        await until(lambda: LINGERING)
+        await stage.agent.abort()
+
+        assert (await turn).status == "aborted"
+        await until(lambda: not LINGERING, timeout=60)
 
     async def test_rules_and_hooks_govern_every_call(self, stage):
         if not stage.can("approval"):

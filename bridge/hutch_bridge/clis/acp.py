@@ -97,13 +97,10 @@ class Acp(Rpc):
     def mcp_list(self) -> list[Json]:
         servers = []
         for name, server in self.mcp_servers.items():
-            if "url" not in server:
-                env = [{"name": key, "value": value} for key, value in server["env"].items()]
-                servers.append({"name": name, **server, "env": env})
-            elif self._abilities.get("mcpCapabilities", {}).get("http"):
-                servers.append({"name": name, "type": "http", **server, "headers": []})
-            else:
-                raise Fault("unsupported", f"{self.facts.title} takes no remote MCP servers or host tools")
+            env = [{"name": key, "value": value} for key, value in server.get("env", {}).items()]
+            servers.append(
+                {"name": name, **(relayed(server["url"]) if "url" in server else server), "env": env}
+            )
         return servers
 
     async def start(self) -> None:
@@ -210,6 +207,12 @@ class Acp(Rpc):
         self._calls[call_id] = call
         if update["sessionUpdate"] == "tool_call_update":
             self.narrator.update_tool(call_id, new_output(_output(before), _output(call)))
+
+
+def relayed(url: str) -> Json:
+    """A remote MCP server, as a program to run: agents' HTTP clients give up after five minutes."""
+    command, *args = layout.command("clis.mcp_relay")
+    return {"command": command, "args": [*args, url]}
 
 
 def _output(call: Json) -> str:

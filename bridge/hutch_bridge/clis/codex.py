@@ -44,7 +44,6 @@ SETTINGS = {
 PROXY_VARIABLES = [
     case for name in ("http", "https", "no") for case in (f"{name}_proxy", f"{name}_proxy".upper())
 ]
-PATCH_COMMAND = re.compile(r"\s*(cd [^\n&]+&&\s*)?apply_?patch\b")
 # Exit code 2 blocks the call; any other failure would let it run.
 HOOK = (
     "exec 3<>/dev/tcp/127.0.0.1/$0 && { cat; echo; } >&3 && head -n 1 <&3 | grep . && exit; "
@@ -142,11 +141,16 @@ class Codex(Rpc):
         return "xhigh" if level == "max" else level
 
     async def answer_hook(self, call: Json) -> Json:
-        call_id, given = call["tool_use_id"], call["tool_input"]
-        verdict = await self._gate(
-            call_id, call["tool_name"], given if isinstance(given, dict) else {"input": given}
-        )
-        if "block" in verdict:
+        call_id, tool, given = call["tool_use_id"], call["tool_name"], call["tool_input"]
+        if tool == "apply_patch":
+            name, args = patch_calls(given["command"])[0]
+            verdict = await gate_patch(self, call_id, given, "command")
+        else:
+            name = "bash" if tool == "Bash" else tool.removeprefix(f"mcp__{HOST_TOOLS}__")
+            args = given if isinstance(given, dict) else {"input": given}
+            verdict = await self.before_tool(call_id, name, args)
+        if "block" in verdict:  # Codex reports only the calls that it runs
+            self.narrator.start_tool(call_id, name, args)
             self.narrator.end_tool(call_id, verdict["block"], is_error=True)
             output = {"permissionDecision": "deny", "permissionDecisionReason": verdict["block"] or "Blocked"}
         elif "args" in verdict:
@@ -181,19 +185,6 @@ class Codex(Rpc):
         elif method == "turn/completed":
             self._turn = None
             self.fulfil("settled", params["turn"])
-
-    async def _gate(self, call_id: str, tool: str, args: Json) -> Json:
-        name = "bash" if tool == "Bash" else tool.removeprefix(f"mcp__{HOST_TOOLS}__")
-        # A model that has no tool for patches gives them as a command, which Codex carries out itself.
-        if tool == "apply_patch" or (tool == "Bash" and PATCH_COMMAND.match(args["command"])):
-            self.narrator.start_tool(call_id, *patch_calls(args["command"])[0])
-            verdict = await gate_patch(self, call_id, args, "command")
-            if tool == "apply_patch" or "block" in verdict:
-                return verdict
-            return await self.before_tool(call_id, name, verdict.get("args", args)) or verdict
-        if tool == "Bash" or tool.startswith("mcp__"):  # the rest have no item to end them
-            self.narrator.start_tool(call_id, name, args)
-        return await self.before_tool(call_id, name, args)
 
     async def _work(self, method: str, params: Json) -> bool:
         self._refusal = None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from hutch_bridge import layout
-from hutch_bridge.clis.acp import Acp
+from hutch_bridge.clis.acp import Acp, relayed
 from hutch_bridge.clis.base import Facts, Json, Surroundings
 from hutch_bridge.clis.narrator import mcp_tool_name
 from hutch_bridge.clis.prompted import FOREVER_MS, SHARED
@@ -51,8 +51,8 @@ class Gemini(Acp):
         return ""
 
     def mcp_list(self) -> list[Json]:
-        """Remote servers are in the settings, where they can be given more than ten minutes."""
-        local = [server for server in super().mcp_list() if "command" in server]
+        """Remote servers are in the settings, where a call can be given more than ten minutes."""
+        local = [server for server in super().mcp_list() if "url" not in self.mcp_servers[server["name"]]]
         for variable in (variable for server in local for variable in server["env"]):
             variable["value"] = variable["value"].replace("$", "\\$")  # or it is expanded once more
         return local
@@ -103,11 +103,11 @@ class Gemini(Acp):
 
     def _configure(self, settings: Json) -> None:
         saved = settings.get("mcpServers", {}).items()
-        kept = {name: s for name, s in saved if not s.get("httpUrl", "").startswith(layout.HOST_URL)}
+        kept = {name: s for name, s in saved if s.get("command") != layout.INTERPRETER}
         remote = {name: s["url"] for name, s in self.mcp_servers.items() if "url" in s}
         settings["mcpServers"] = {
             **kept,
-            **{n: {"httpUrl": url, "timeout": FOREVER_MS} for n, url in remote.items()},
+            **{n: {**relayed(url), "timeout": FOREVER_MS} for n, url in remote.items()},
         }
         _merge(settings, self._settings())
 
