@@ -201,6 +201,8 @@ class Conformance:
 
         assert (await turn).status == "aborted"
         await until(lambda: not LINGERING, timeout=60)
+        await stage.turn("And now?", call("weather", city="Bergen"), "Snow.")
+        assert "It is snowing in Bergen." in stage.asked.tool_results[-1]
 
     async def test_rules_and_hooks_govern_every_call(self, stage):
         if not stage.can("approval"):

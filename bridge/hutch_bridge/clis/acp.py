@@ -104,7 +104,11 @@ class Acp(Rpc):
         return servers
 
     async def start(self) -> None:
-        self.launch(*await self.prepare())
+        argv, env = await self.prepare()
+        try:
+            self.launch(argv, env)
+        except (FileNotFoundError, PermissionError) as error:
+            raise Fault("cli", f'{error.filename}: {error.strerror}; install the agent in "setup"') from None
         client = {
             "protocolVersion": 1,
             "clientCapabilities": {},
