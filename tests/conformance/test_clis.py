@@ -306,6 +306,21 @@ class Conformance:
             assert secret not in live + docker("inspect", container)
 
 
+class Compacting(Conformance):
+    """For the CLIs that will compact a conversation however short it is."""
+
+    async def test_a_summary_and_a_new_thinking_level_carry_on(self, stage):
+        await stage.turn("Count the gulls.", "Nine gulls.")
+        stage.play("<summary>Birds were counted.</summary>")
+        await stage.agent.compact()
+        assert await stage.agent.set_thinking_level("low") == "low"
+        await stage.turn("Go on", "Going.")
+
+        assert "Birds were counted." in stage.asked.text
+        assert '"effort": "low"' in json.dumps(stage.asked.body)
+        assert "Answer as a lighthouse keeper." in json.dumps(stage.asked.body)
+
+
 class TestPi(Conformance):
     cli, api = "pi", "anthropic"
 
@@ -331,7 +346,7 @@ class TestPi(Conformance):
 
 
 @pytest.mark.slow
-class TestClaude(Conformance):
+class TestClaude(Compacting):
     cli, api = "claude", "anthropic"
 
     def write_call(self, path):
@@ -350,7 +365,7 @@ class TestClaude(Conformance):
 
 
 @pytest.mark.slow
-class TestCodex(Conformance):
+class TestCodex(Compacting):
     cli, api = "codex", "openai-responses"
 
     def write_call(self, path):
