@@ -38,13 +38,14 @@ async def abort(name: str) -> bool:
         parts = await resume(row.id, continue_turn=False)
         await (parts.detach() if container and container.running else parts.stop())
     elif turns:
-        # Between runs, as in a goal's check, only the owner has something to stop.
-        await ledger.post(row.id, "abort", "turns", {"through": turns[-1].number}, replace=True)
         async with visit(row.id) as guest:
             # Last first, so that none starts in the place of one that ends meanwhile.
             for turn in reversed(turns):
                 with await guest.sandbox.open("abort", turn.plan["run"]["id"]) as channel, translated():
                     await channel.receive()
+        # Between runs, as in a goal's check, only the owner has something to stop. This comes last,
+        # as the owner may then stop the sandbox, which a visit would start again.
+        await ledger.post(row.id, "abort", "turns", {"through": turns[-1].number}, replace=True)
     return bool(turns)
 
 
