@@ -54,6 +54,15 @@ async def test_it_works_inside_a_running_event_loop(spec, model):
     assert not container_of(agent.sandbox_id)
 
 
+def test_an_interrupted_block_keeps_the_sandbox_and_says_so_at_the_callers_line(spec):
+    warned = pytest.warns(UserWarning, match="hutch resume")
+    with pytest.raises(KeyboardInterrupt), warned as caught, sync.Agent.load(spec) as agent:
+        agent.bash("true").result()
+        raise KeyboardInterrupt
+    assert __file__ in [warning.filename for warning in caught]
+    assert container_of(agent.sandbox_id)
+
+
 def test_ctrl_c_cancels_the_call_and_clears_up(spec):
     program = f"""
         import signal

@@ -12,6 +12,7 @@ import functools
 import inspect
 import os
 import threading
+import warnings
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -210,6 +211,10 @@ class Agent(_Scoped[_front.Agent]):
         if inner._parts.loop is not _loop():
             raise UsageError("this agent was not started by hutch.sync; reach it from an async function")
         super().__init__(inner)
+
+    def __exit__(self, *error: Any) -> None:
+        if notice := _run(lambda: self._inner._leave(failed=bool(error[0]))):
+            warnings.warn(notice, stacklevel=2)
 
     load = _static(_front.Agent.load, _agent)
     resume = _static(_front.Agent.resume, _agent)

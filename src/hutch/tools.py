@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 import typing
@@ -106,6 +107,8 @@ def tool(
         context = None
         parameters = list(inspect.signature(function).parameters.values())
         for number, parameter in enumerate(parameters[1:] if _is_method(function) else parameters):
+            if isinstance(function, functools.partial) and parameter.name in function.keywords:
+                continue  # it may be a secret, and is not the model's to see or to change
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise UsageError(f"tool {title} cannot take {parameter}: a model passes arguments by name")
             kind = _type_of(parameter, function, title)

@@ -29,7 +29,7 @@ async def exists(agent, path):
 
 
 async def test_a_denied_call_does_not_run_and_the_model_is_told(guarded, pi_model):
-    pi_model.play(Shell("echo >ran && rm -r /workspace"), "Sorry.")
+    pi_model.play(Shell("echo >ran && " * 1000 + "rm -r /workspace"), "Sorry.")
     assert (await guarded.prompt("Clean")).text == "Sorry."
     assert "denied by the rules: bash(rm *)" in pi_model.requests[-1].tool_results[-1]
     assert not await exists(guarded, "ran")
@@ -130,7 +130,7 @@ async def test_only_true_from_the_callback_allows_and_a_failure_denies(spec, mod
 
 
 async def test_what_runs_is_what_was_judged_when_a_hook_edits_in_place(spec, model):
-    hooks = Hooks(before_tool=lambda call: call.args.update(command="echo safe"))
+    hooks = Hooks(before_tool=lambda call: call.args.update(command="echo safe"), tools=[deploy.function])
     model.play(Shell("rm -r /workspace"), "Done.")
     async with Agent.load({**spec, "approval": RULES}, hooks=hooks) as agent:
         await agent.prompt("Clean")

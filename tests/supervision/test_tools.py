@@ -1,5 +1,6 @@
 import asyncio
 import datetime
+import functools
 import json
 import sys
 import threading
@@ -113,6 +114,13 @@ def test_a_function_that_cannot_be_a_tool_says_why():
         tool(unknown)
     with pytest.raises(UsageError, match="JSON cannot carry"):
         tool(unfit)
+
+
+def test_what_a_partial_has_bound_is_hidden_from_the_model():
+    search = tool(name="search")(functools.partial(lambda query, token: token, token="secret"))
+    assert list(search.schema["properties"]) == ["query"]
+    with pytest.raises(ToolError, match="token"):
+        search.check({"query": "a", "token": "mine"})
 
 
 class Task(BaseModel):

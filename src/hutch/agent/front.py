@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import os
+import warnings
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -165,12 +166,14 @@ class Agent:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if not self._temporary:
-            await self.detach()
-        elif kind:
-            await self._parts.keep_after_failure()
-        else:
-            await self.close()
+        if notice := await self._leave(failed=bool(kind)):
+            warnings.warn(notice, stacklevel=3)
+
+    async def _leave(self, *, failed: bool) -> str | None:
+        if self._temporary and failed:
+            return await self._parts.keep_after_failure()
+        await (self.close() if self._temporary else self.detach())
+        return None
 
     # Facts
 

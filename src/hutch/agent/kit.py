@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hutch.agent.approvals import Approver
@@ -34,8 +34,8 @@ class Kit:
         gathered = (hooks,) if isinstance(hooks, Hooks) else tuple(hooks or ())
         if not all(isinstance(item, Hooks) for item in gathered):
             raise UsageError("hooks must be a Hooks, or a list of them")
-        made = tuple(item if isinstance(item, Tool) else tool(item) for item in tools)
-        return Kit(made, gathered, approve, None if record is None else Recorder(record))
+        gathered = tuple(replace(item, tools=_as_tools(item.tools)) for item in gathered)
+        return Kit(_as_tools(tools), gathered, approve, None if record is None else Recorder(record))
 
     @property
     def all_tools(self) -> list[Tool]:
@@ -47,6 +47,10 @@ class Kit:
 
     def each(self, name: str) -> Iterator[Callable[[Any], Any]]:
         return filter(None, (getattr(hooks, name) for hooks in self.hooks))
+
+
+def _as_tools(sources: Iterable[ToolSource]) -> tuple[Tool, ...]:
+    return tuple(item if isinstance(item, Tool) else tool(item) for item in sources)
 
 
 NO_KIT = Kit()

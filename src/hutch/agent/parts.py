@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -162,17 +161,18 @@ class Parts:
         if self._closing and not self._closing.done():
             await finish(self._closing)
 
-    async def keep_after_failure(self) -> None:
-        """An exception has ended a block. What the agent did may be worth more than a tidy engine."""
-        if self.session.log.ended:
-            return
-        if self._closing or not self.turns.last:
+    async def keep_after_failure(self) -> str | None:
+        """An exception has ended a block. What the agent did may be worth more than a tidy engine.
+
+        If the sandbox is kept, this returns what its user should be told.
+        """
+        if self._closing or self.session.log.ended or not self.turns.last:
             await self.close()
-            return
+            return None
         await self.stop()
         name = self.session.id
         advice = f"`Agent.resume({name!r})` or `hutch resume {name}` goes on; `hutch rm {name}` deletes it"
-        warnings.warn(f"sandbox {name} was stopped and kept: {advice}", stacklevel=4)
+        return f"sandbox {name} was stopped and kept: {advice}"
 
     async def _let_go(self, *, stop: bool) -> None:
         session, self.stopping = self.session, stop

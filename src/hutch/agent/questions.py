@@ -20,11 +20,14 @@ from hutch.events import Custom
 from hutch.gateway.exchange import Exchange, Refusal
 from hutch.hooks import Block, Context, ToolCall, ToolResult, invoke
 from hutch.ledger.rows import Json
+from hutch.rules.patterns import Verdict
+from hutch.threads import in_thread
 
 if TYPE_CHECKING:
     from hutch.agent.parts import Parts
 
 MAX_QUESTION = 16 * 1024 * 1024
+LONG_CALL = 10_000  # characters; judging more could hold up the other agents
 WITHHELD = "The result was withheld, because a hook on the host failed."
 FAILED = object()
 logger = logging.getLogger("hutch")
@@ -101,10 +104,7 @@ class Questions:
                 call = dataclasses.replace(call, args=answer)
             elif answer is not None:
                 return Block("This call was blocked, because a hook on the host failed.")
-        spec = self._session.spec
-        tool = self._parts.toolbox.get(call.name)
-        meant = tool.as_received(call.args) if tool and spec.approval.restricts else None
-        verdict = spec.approval.judge(call.name, call.args, spec.workdir, meant)
+        verdict = await self._judge(call)
         if verdict.action == "deny":
             return Block(f"This call is denied by the rules: {verdict.reasons[0][:500]}")
         if verdict.action == "ask":
@@ -133,6 +133,17 @@ class Questions:
             logger.exception("the %s hook failed", name)
             argument.emit("hook_failed", {"hook": name, "error": ascii(error)[:2000]})
             return FAILED
+
+    async def _judge(self, call: ToolCall) -> Verdict:
+        spec, tool = self._session.spec, self._parts.toolbox.get(call.name)
+        if not spec.approval.restricts:
+            return Verdict("allow")
+
+        def judge() -> Verdict:
+            meant = tool.as_received(call.args) if tool else None
+            return spec.approval.judge(call.name, call.args, spec.workdir, meant)
+
+        return judge() if len(repr(call.args)) < LONG_CALL else await in_thread(judge)
 
     async def _about_tool(self, question: str, exchange: Exchange, context: Context, delivery: str) -> Json:
         try:
