@@ -1,0 +1,84 @@
+"""The two things that `eval` does: hold the trials, or check the tasks."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+
+from hutch.cli import scoreboard
+from hutch.cli.progress import Steps
+from hutch.cli.screen import GREEN, RED, YELLOW, err, out
+from hutch.cli.specs import find_spec
+from hutch.cli.wording import count
+from hutch.drivers import open_driver
+from hutch.errors import UsageError
+from hutch.evaluation.documents import read_document
+from hutch.evaluation.judging import prove
+from hutch.evaluation.report import Report, compare, counterparts, summarize
+from hutch.evaluation.running import Run, run_key, side_by_side
+from hutch.evaluation.tasks import Task, load_tasks
+from hutch.evaluation.trials import plan_trials, without_model
+from hutch.images.build import build
+from hutch.spec.checking import check
+from hutch_bridge.clis import NAMES
+
+REGRESSED, INCOMPLETE = 1, 3
+
+
+async def hold(args: Namespace) -> int:
+    if args.replay and not args.replay.is_dir():
+        raise UsageError(f"{args.replay} is not a folder of recordings; --record makes one")
+    tasks = load_tasks(args.tasks)
+    entrants = [(without_model if args.replay else check)(find_spec(name)) for name in args.specs]
+    trials = plan_trials(tasks, entrants, args.repeats, args.budget or {}, live=not args.replay)
+    names = [entrant.spec.name for entrant in entrants]
+    earlier = counterparts(read_document(args.baseline, Report), names, tasks) if args.baseline else {}
+
+    async with Run(trials, args.out, record=args.record, replay=args.replay) as run:
+        if run.results:
+            err.line(f"{run.folder} has verdicts for {len(run.results):,} of {count(len(trials), 'trial')}.")
+        if run.outdated:
+            err.line(f"{count(run.outdated, 'trial')} will run again, as a spec, task or limit has changed.")
+        for entrant in {trial.spec.name: trial.entrant for trial in run.pending}.values():
+            with Steps() as steps:
+                await run.build(entrant, steps)
+        try:
+            with scoreboard.Tally(run.results, len(trials)) as tally:
+                await run.finish(args.jobs, tally)
+        finally:
+            if len(run.results) < len(trials) and not args.replay:
+                done = f"{len(run.results):,} of {count(len(trials), 'trial')}"
+                err.line((f"Stopped after {done}.", YELLOW), " The same command goes on from there.")
+
+    report = summarize(names, tasks, run.results)
+    for standing in report.specs if earlier else ():
+        standing.baseline = compare(earlier[standing.spec], standing, args.tolerance or 0)
+    if args.json:
+        out.json(report.model_dump(mode="json"))
+    else:
+        scoreboard.show(report)
+    scoreboard.explain(report, run.results, run.folder)
+    return INCOMPLETE if report.faults else REGRESSED if report.regressed else 0
+
+
+async def check_tasks(args: Namespace) -> int:
+    tasks = load_tasks(args.tasks)
+    entrant = without_model(find_spec(args.specs[0] if args.specs else NAMES[0]), agents={}, budget=None)
+    with Steps() as steps:
+        await build(open_driver(), entrant, on_progress=steps)
+    unsound: list[Task] = []
+
+    async def check_one(task: Task) -> None:
+        flaw = await prove(task, entrant.spec, key)
+        if flaw:
+            unsound.append(task)
+        if args.json:
+            out.json({"task": task.name, "sound": not flaw, "flaw": flaw})
+        elif flaw:
+            out.line(("✗ ", RED), f"{task.name}: ", flaw.replace("\n", "\n    "))
+        else:
+            out.line(("✓ ", GREEN), f"{task.name} fails as it is, and passes with its solution")
+
+    async with run_key(f"eval/{os.urandom(4).hex()}/") as key:
+        await side_by_side(tasks, args.jobs, check_one)
+    return int(bool(unsound))

@@ -1,0 +1,129 @@
+"""An evaluation as people see it: a line for each trial, a bar on a terminal, and the tables at the end."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from hutch.cli.screen import DIM, GREEN, RED, YELLOW, Piece, err, heading, out
+from hutch.cli.wording import count, dollars, elapsed, program
+from hutch.evaluation.report import Comparison, Report, Score, Standing
+from hutch.evaluation.results import LOG, Result
+
+STYLES = {"pass": GREEN, "fail": RED, "fault": YELLOW}
+BAR_WIDTH = 24
+FAULTS_SHOWN = 5
+
+
+class Tally:
+    """An `on_result` callback, for use in a `with` block."""
+
+    def __init__(self, earlier: Iterable[Result], total: int) -> None:
+        self._total = total
+        self._outcomes: Counter[str] = Counter()
+        self._cost = 0.0
+        for result in earlier:
+            self._count(result)
+
+    def __enter__(self) -> Self:
+        self._draw()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._erase()
+
+    def __call__(self, result: Result) -> None:
+        self._count(result)
+        self._erase()
+        place = f"[{self._outcomes.total():>{len(str(self._total))}}/{self._total}] "
+        limit = result.limit and f"at its {result.limit} limit"
+        facts = filter(None, [elapsed(result.seconds), dollars(result.cost_usd), limit, result.sandbox])
+        err.line(
+            (place, DIM),
+            (f"{result.outcome:<6}", STYLES[result.outcome]),
+            f"{result.spec}  {result.task} #{result.repeat}  ",
+            ("  ".join(facts), DIM),
+        )
+        self._draw()
+
+    def _count(self, result: Result) -> None:
+        self._outcomes[result.outcome] += 1
+        self._cost += result.cost_usd or 0
+
+    def _draw(self) -> None:
+        if err.styled:
+            done, outcomes = self._outcomes.total(), self._outcomes
+            full = BAR_WIDTH * done // self._total
+            counts = (
+                f"{outcomes['pass']} passed, {outcomes['fail']} failed, {count(outcomes['fault'], 'fault')}"
+            )
+            words = f" {done}/{self._total}  {counts}  {dollars(self._cost or None)}"
+            # A line that wrapped could not be erased.
+            room = max(0, err.width - BAR_WIDTH - 1)
+            err.write(("━" * full, GREEN), ("─" * (BAR_WIDTH - full), DIM), words[:room])
+
+    def _erase(self) -> None:
+        if err.styled:
+            err.write_raw(b"\r\x1b[K")
+            err.note_echo(whole_line=True)
+
+
+def show(report: Report) -> None:
+    specs = report.specs
+    out.line()
+    by_task = ([name, *(_score(standing.tasks[name]) for standing in specs)] for name in specs[0].tasks)
+    out.table([heading("TASK", *(standing.spec for standing in specs)), *by_task])
+    out.line()
+    titles = ("SPEC", "PASS RATE", "95% INTERVAL", "PASSED", "FAULTS", "TOKENS", "COST", "COST EACH")
+    out.table([heading(*titles, "TIME EACH"), *map(_row, specs)])
+
+
+def explain(report: Report, results: Sequence[Result], folder: Path) -> None:
+    """On standard error, so that it is seen beside a JSON report too."""
+    err.line()
+    for standing in report.specs:
+        if standing.baseline:
+            _show_comparison(standing.spec, standing.baseline)
+    if report.faults:
+        trials = count(report.faults, "trial")
+        err.line(
+            (f"Incomplete: {trials} met a fault, and had no verdict.", YELLOW), " Run it again to retry."
+        )
+        causes = Counter(result.detail for result in results if result.outcome == "fault")
+        for cause, times in causes.most_common(FAULTS_SHOWN):
+            err.line(f"  {times:,} of them: ", cause.replace("\n", "\n    "))
+    if failed := next((result for result in results if result.outcome == "fail"), None):
+        err.line(("To see a failure: ", DIM), f"{program()} logs {failed.sandbox}")
+    err.line(("Every trial, with its judge's output: ", DIM), str(folder / LOG))
+
+
+def _show_comparison(spec: str, found: Comparison) -> None:
+    verdict = (f"{spec} has regressed", RED) if found.regressed else (f"{spec} has not regressed", GREEN)
+    err.line(verdict, f": {found.before:.1%} in the baseline, {found.now:.1%} now.")
+    if found.worse:
+        err.line(f"  Worse: {', '.join(found.worse)}")
+    if found.left_out:
+        err.line(f"  Not compared, being new, changed, gone or unjudged: {', '.join(found.left_out)}")
+
+
+def _score(score: Score) -> Piece:
+    text = f"{score.passed}/{score.judged}" if score.judged else "-"
+    if score.faults:
+        return f"{text} ({count(score.faults, 'fault')})", YELLOW
+    return text, RED if score.failed else GREEN
+
+
+def _row(standing: Standing) -> list[Piece]:
+    return [
+        standing.spec,
+        "-" if standing.pass_rate is None else f"{standing.pass_rate:.0%}",
+        "{:.0%} to {:.0%}".format(*standing.interval) if standing.interval else "-",
+        f"{standing.passed}/{standing.passed + standing.failed}",
+        (str(standing.faults), YELLOW if standing.faults else ""),
+        f"{standing.tokens:,}",
+        dollars(standing.cost_usd) or "-",
+        dollars(standing.mean_cost_usd) or "-",
+        "-" if standing.mean_seconds is None else elapsed(standing.mean_seconds),
+    ]

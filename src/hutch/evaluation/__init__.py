@@ -1,0 +1,1 @@
+"""Comparing specs on a folder of tasks."""

@@ -1,0 +1,21 @@
+"""JSON files that users hand over, held to a model in the way that specs are."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from hutch.errors import SpecError
+from hutch.spec.reading import problems_in, read_json
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def read_document(path: Path, model: type[M]) -> M:
+    data = read_json(path)
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise SpecError(problems_in(error, model, data), str(path)) from None

@@ -1,0 +1,86 @@
+"""The results folder: a log of trials that survives a crash, and the patch that each agent made."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from hutch.errors import UsageError
+
+LOG = "results.jsonl"
+
+
+class Result(BaseModel):
+    """One trial. A `fault` says nothing of the agent: the machinery failed before there was a verdict."""
+
+    spec: str
+    task: str
+    repeat: int
+    digest: str
+    outcome: Literal["pass", "fail", "fault"] = "fault"
+    detail: str = ""  # the end of the judge's output, or what went wrong
+    limit: str | None = None  # the one that ended the agent's turn
+    sandbox: str | None = None
+    seconds: float = 0  # the agent's turn alone
+    tokens: int = 0
+    cost_usd: float | None = None
+
+    @property
+    def key(self) -> tuple[str, str, int, str]:
+        return self.spec, self.task, self.repeat, self.digest
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.id = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:8]
+        self._log = folder / LOG
+        self._writing = threading.Lock()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Two runs in one folder would pay for each trial twice, and remove each other's sandboxes."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UsageError(f"another evaluation is using {self.folder}; wait, or use --out") from None
+        with lock:
+            yield
+
+    def recover(self) -> list[Result]:
+        """All that is logged. A last line that a crash cut short is removed."""
+        found = []
+        with self._log.open("a+b") as file:
+            file.seek(0)
+            for number, line in enumerate(file.readlines(), 1):
+                try:
+                    found += [Result.model_validate_json(line)] if line.strip() else []
+                except ValidationError:
+                    if line.endswith(b"\n"):
+                        raise UsageError(f"{self._log}, line {number}, is not a result; delete it") from None
+                    file.truncate(file.tell() - len(line))
+                else:
+                    file.write(b"" if line.endswith(b"\n") else b"\n")
+        return found
+
+    def forget(self) -> None:
+        self._log.unlink(missing_ok=True)
+
+    def add(self, result: Result) -> None:
+        with self._writing, self._log.open("a", encoding="utf-8") as file:
+            file.write(result.model_dump_json() + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def save_patch(self, sandbox: str, patch: str) -> None:
+        (self.folder / "patches").mkdir(exist_ok=True)
+        (self.folder / "patches" / f"{sandbox}.patch").write_bytes(patch.encode())

@@ -1,0 +1,93 @@
+"""A folder of tasks, read and checked."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from hutch.errors import Problem, SpecError, UsageError
+from hutch.evaluation.documents import read_document
+from hutch.images import bundles
+from hutch.spec.supervision import Budget
+from hutch.spec.values import Line, Section, checked_by
+
+TASK_FILE = "task.json"
+PARTS = ("files", "judge", "solution")
+
+
+def _refuse_blank(text: str) -> None:
+    if not text.strip():
+        raise ValueError("cannot be blank")
+
+
+Script = Annotated[Line, checked_by(_refuse_blank), AfterValidator(lambda text: text.replace("\r\n", "\n"))]
+
+
+class TaskFile(Section):
+    description: str | None = None
+    prompt: Script
+    judge: Script
+    judge_seconds: float = Field(default=120, gt=0)
+    budget: Budget | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    folder: Path
+    terms: TaskFile
+    digest: str  # of all that bears on a verdict, wherever the folder is
+
+    def part(self, name: str) -> Path | None:
+        path = self.folder / name
+        return path.resolve() if path.is_dir() else None
+
+    def given_away_by(self, path: str | Path) -> Path | None:
+        """The judge or the solution, if a copy of `path` would hold any of it."""
+        shown = Path(path).resolve()
+        hidden = filter(None, map(self.part, ("judge", "solution")))
+        return next((p for p in hidden if p.is_relative_to(shown) or shown.is_relative_to(p)), None)
+
+
+def load_tasks(folder: str | os.PathLike[str]) -> list[Task]:
+    """The tasks in a folder, or the one that it is. Raises SpecError with the mistakes of them all."""
+    root = Path(folder)
+    if not root.is_dir():
+        raise UsageError(f"{root} is not a folder of tasks")
+    inside = [root] if (root / TASK_FILE).exists() else sorted(root.iterdir())
+    places = [place for place in inside if any((place / name).exists() for name in (TASK_FILE, *PARTS))]
+    if not places:
+        raise UsageError(f"{root} has no tasks; a task is a folder with a {TASK_FILE} in it")
+    tasks, problems = [], []
+    for place in places:
+        try:
+            tasks.append(_load(place))
+        except SpecError as error:
+            file = (place / TASK_FILE).relative_to(root)
+            problems += [Problem(f"{file}, {path}", message) for path, message in error.problems]
+    if problems:
+        raise SpecError(problems, str(root))
+    return tasks
+
+
+def _load(folder: Path) -> Task:
+    terms = read_document(folder / TASK_FILE, TaskFile)
+    said = terms.model_dump_json(exclude={"description"}, exclude_defaults=True).encode()
+    parts = {name: (folder / name).resolve() for name in ("files", "judge") if (folder / name).is_dir()}
+    task = Task(Path(os.path.abspath(folder)).name, folder, terms, bundles.digest({"": said, **parts})[:16])
+    problems = [
+        Problem("$", f"has {name} beside it, which must be a folder")
+        for name in PARTS
+        if os.path.lexists(folder / name) and not task.part(name)
+    ]
+    if hidden := task.given_away_by(folder / "files"):
+        problems.append(Problem("$", f"has files that would show the agent {hidden}"))
+    if "judge" not in parts and any(word in terms.judge for word in ("$JUDGE", "${JUDGE}")):
+        problems.append(Problem("$.judge", "uses $JUDGE, but the task has no folder named judge"))
+    if problems:
+        raise SpecError(problems)
+    return task

@@ -1,0 +1,118 @@
+"""Which trials an evaluation is made of, and what each is given."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from hutch.agent.demands import check_limits, is_priced
+from hutch.errors import UsageError
+from hutch.evaluation.tasks import Task
+from hutch.images import bundles
+from hutch.images.plan import base_image
+from hutch.spec.access import without_keys
+from hutch.spec.checking import Checked, check
+from hutch.spec.model import AgentSpec
+from hutch.spec.reading import SpecSource, as_spec
+from hutch.spec.supervision import Limits, limits_of
+from hutch.spec.values import is_url
+from hutch.testing.replay import redirected
+from hutch_bridge.clis import find_adapter
+
+MAX_TRIALS = 100_000
+DEFAULT_SECONDS = 900
+DEFAULT_COST_USD = 2.0
+DEFAULT_TOKENS = 5_000_000  # where no price is known
+
+_COSMETIC = {"schema_url", "title", "description", "author", "categories", "metadata", "workspace"}
+
+
+@dataclass(frozen=True)
+class Trial:
+    entrant: Checked
+    task: Task
+    repeat: int  # from 1
+    budget: Limits  # what the task and the caller ask for
+    digest: str  # a result stands only as long as this does
+
+    @property
+    def spec(self) -> AgentSpec:
+        return self.entrant.spec
+
+    @property
+    def key(self) -> tuple[str, str, int, str]:
+        return self.spec.name, self.task.name, self.repeat, self.digest
+
+    def recording(self, folder: Path) -> Path:
+        names = (quote(name, safe="") for name in (self.spec.name, self.task.name, str(self.repeat)))
+        return folder / f"{'+'.join(names)}.jsonl"
+
+    def limits(self, entrant: Checked) -> Limits:
+        """The defaults, unless the spec, the task or the caller names the same limit."""
+        spec, access = entrant.spec, entrant.access
+        priced = is_priced(spec, access, (access.provider, spec.model))
+        spending: Limits = {"costUsd": DEFAULT_COST_USD} if priced else {"tokens": DEFAULT_TOKENS}
+        return {"seconds": DEFAULT_SECONDS, **spending, **limits_of(spec.budget), **self.budget}
+
+
+def plan_trials(
+    tasks: Sequence[Task], entrants: Sequence[Checked], repeats: int, budget: Limits, *, live: bool = True
+) -> list[Trial]:
+    """Repeat by repeat and task by task, so that a provider's bad hour falls on every spec alike."""
+    names = [entrant.spec.name for entrant in entrants]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UsageError(f'two specs are named {twice!r}; results go by "name", so give each its own')
+    if not 0 < len(tasks) * len(entrants) * repeats <= MAX_TRIALS:
+        raise UsageError(f"an evaluation has 1 to {MAX_TRIALS:,} trials: tasks times specs times repeats")
+    digests, pairs = [_digest(entrant.spec) for entrant in entrants], []
+    for task in tasks:
+        limits = {**limits_of(task.terms.budget), **budget}
+        for entrant, digest in zip(entrants, digests, strict=True):
+            spec, access = entrant.spec, entrant.access
+            _refuse_leak(spec, task)
+            if live:
+                check_limits(spec, access, (access.provider, spec.model), limits)
+            terms = json.dumps([digest, task.digest, limits], sort_keys=True).encode()
+            pairs.append((entrant, task, limits, bundles.digest({"": terms})[:16]))
+    return [Trial(e, t, repeat, limits, d) for repeat in range(1, repeats + 1) for e, t, limits, d in pairs]
+
+
+def without_model(source: SpecSource, **changes: object) -> Checked:
+    """A spec for work that calls no provider, and so needs no key. Its address is one that never resolves."""
+    spec = as_spec({**as_spec(source).to_dict(), **changes})
+    api = find_adapter(spec.cli).facts.apis[0]
+    return check(redirected(spec, {"baseUrl": "http://model.invalid", "api": api, "model": "none"}))
+
+
+def _refuse_leak(spec: AgentSpec, task: Task) -> None:
+    for member in _family(spec):
+        # The task's files take the place of the workspace, but not of a sub-agent's.
+        own = [member.workspace] if member is not spec and member.workspace else []
+        for path in (*member.files.values(), *member.skills, *own):
+            if hidden := task.given_away_by(path):
+                raise UsageError(f"{member.name} copies in {path}, which would show the agent {hidden}")
+
+
+def _family(spec: AgentSpec) -> list[AgentSpec]:
+    """The spec, and those of its sub-agents at every depth."""
+    family = [spec]
+    seen: set[str] = set()
+    for member in family:
+        for path in sorted(set(member.agents.values()) - seen):
+            seen.add(path)
+            family.append(as_spec(path))
+    return family
+
+
+def _digest(spec: AgentSpec) -> str:
+    """Not the image's key, or every upgrade of hutch would throw away results that were paid for."""
+    inputs: list[Path | bytes] = []
+    for member in _family(spec):
+        said = without_keys(member).model_dump(mode="json", exclude=_COSMETIC, exclude_defaults=True)
+        inputs.append(json.dumps([said, base_image(member)], sort_keys=True).encode())
+        paths = [*sorted(member.files.values()), *member.skills, *member.registry_dependencies]
+        inputs += [Path(path) for path in paths if not is_url(path)]
+    return bundles.digest({str(number): source for number, source in enumerate(inputs)})
