@@ -49,6 +49,7 @@ COMMANDS = {
         ("checkpoint", "history:checkpoint", "save files and conversation, or list what is saved"),
         ("branch", "history:branch", "make a new sandbox from a checkpoint"),
         ("rewind", "history:rewind", "take a sandbox back to a checkpoint"),
+        ("eval", "evaluation:evaluate", "compare specs on a folder of tasks"),
     ],
     "Server": [
         ("serve", "serve:serve", "serve agents over HTTP, with a page to watch them in"),
