@@ -1,5 +1,6 @@
 import contextlib
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -121,3 +122,17 @@ def test_amounts_are_spelled_as_in_kubernetes():
 def test_an_amount_that_may_not_mean_what_it_seems_to_is_refused(resources):
     with pytest.raises(SpecError, match=rf"\$\.resources\.{next(iter(resources))}"):
         validate_spec({**LEAST, "resources": resources})
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "agent.json").write_text(json.dumps({**LEAST, "workspace": "mon dépôt"}))
+    assert load_spec("~/agent.json").workspace == str(tmp_path.resolve() / "mon dépôt")
+
+
+def test_a_spec_built_in_code_takes_its_attributes_names_and_path_objects():
+    spec = AgentSpec(**LEAST, base_url="http://example.com", files={"a": Path("b")})
+    written = {**LEAST, "baseUrl": "http://example.com", "files": {"a": str(Path("b").resolve())}}
+    assert spec.to_dict() == written
+    with pytest.raises(SpecError, match='did you mean "baseUrl"'):
+        validate_spec({**LEAST, "base_url": "http://example.com"})

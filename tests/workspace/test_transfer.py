@@ -21,6 +21,13 @@ async def agent():
             yield loaded
 
 
+async def test_a_tilde_on_the_hosts_side_is_its_home_folder(agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write(tmp_path, {"sent": "x"})))
+    await agent.sandbox.upload("~/sent", "/tmp/tilde")
+    await agent.sandbox.download("/tmp/tilde", "~/received")
+    assert tree(tmp_path) == {"sent": b"x", "received": b"x"}
+
+
 def archive(*members):
     stream = io.BytesIO()
     with tarfile.open(fileobj=stream, mode="w") as tar:

@@ -96,6 +96,8 @@ class Sandbox:
 
     async def write_file(self, path: str, content: str | bytes) -> None:
         """Create or replace a file, and make its folders. If it fails, the old content is whole."""
+        if not isinstance(content, str | bytes | bytearray | memoryview):
+            raise UsageError(f"a file's content is text or bytes, not {type(content).__name__}")
         with await self.open("write", {"path": os.fspath(path)}) as channel, translated():
             await channel.write(content.encode() if isinstance(content, str) else content)
             await channel.write_eof()
@@ -103,11 +105,11 @@ class Sandbox:
 
     async def upload(self, source: str | os.PathLike[str], destination: str) -> None:
         """Copy a file to `destination`, or a folder's contents into it. Run bits and links are kept."""
-        await transfer.upload(self, Path(source), os.fspath(destination))
+        await transfer.upload(self, Path(source).expanduser(), os.fspath(destination))
 
     async def download(self, source: str, destination: str | os.PathLike[str]) -> None:
         """Copy a file to `destination`, or a folder's contents into it. Nothing is written outside it."""
-        await transfer.download(self, os.fspath(source), Path(destination))
+        await transfer.download(self, os.fspath(source), Path(destination).expanduser())
 
     async def expose(self, port: int) -> str:
         """A URL on the host's loopback for a port in the sandbox. It lasts until the agent is let go of.

@@ -31,7 +31,7 @@ def validate_spec(
 ) -> AgentSpec:
     """Check a spec's keys and values. It reads no variable, file or URL that the spec names."""
     try:
-        return AgentSpec.model_validate(data, context={"folder": Path(folder)})
+        return AgentSpec.model_validate(data, context={"folder": Path(folder)}, by_name=False)
     except ValidationError as error:
         raise SpecError(problems_in(error, AgentSpec, data), source) from None
 
@@ -44,7 +44,7 @@ def as_spec(source: SpecSource) -> AgentSpec:
 
 def read_json(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             return parse_json(file.read(MAX_SPEC_BYTES + 1), str(path))
     except OSError as error:
         raise SpecError([Problem("$", f"cannot be read: {error.strerror}")], str(path)) from None

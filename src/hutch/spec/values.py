@@ -27,6 +27,7 @@ class Section(BaseModel):
 
     model_config = ConfigDict(
         alias_generator=to_camel,
+        validate_by_name=True,  # for a spec that is built in code
         extra="forbid",
         frozen=True,
         defer_build=True,
@@ -57,6 +58,10 @@ def _spell_number(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
+def _spell_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _refuse_nul(value: str) -> None:
     if "\0" in value:
         raise ValueError("cannot hold a NUL character")
@@ -64,7 +69,9 @@ def _refuse_nul(value: str) -> None:
 
 def locate(place: str, folder: Path) -> str:
     """A URL as it is, or a path made absolute from `folder`."""
-    return place if is_url(place) else os.path.realpath(folder / os.path.expanduser(place))
+    if is_url(place):
+        return place
+    return os.path.realpath(Path(*map(os.path.expanduser, (folder, place))))
 
 
 def _from_spec_folder(place: str, info: ValidationInfo) -> str:
@@ -96,5 +103,5 @@ Spelled = BeforeValidator(_spell_number, json_schema_input_type=str | float | bo
 Template = Annotated[Line, Spelled, checked_by(variables.names_in)]
 UrlTemplate = Annotated[Text, checked_by(_check_url_template)]
 VariableName = Annotated[str, matching(variables.NAME, "a variable's name")]
-HostPath = Annotated[Text, AfterValidator(_from_spec_folder)]
+HostPath = Annotated[Text, BeforeValidator(_spell_path), AfterValidator(_from_spec_folder)]
 ToolName = Annotated[str, matching(r"[A-Za-z][A-Za-z0-9_-]{0,47}", "a name of letters, digits, _ and -")]
