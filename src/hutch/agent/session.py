@@ -197,7 +197,8 @@ class Session:
         try:
             await self._ending.wait()
         finally:
-            await self.stand_down(SandboxError("the event loop that ran this agent has ended"))
+            advice = f"`Agent.resume({self.id!r})` goes on in another, and `hutch.sync` needs none"
+            await self.stand_down(SandboxError(f"the event loop that ran this agent has ended; {advice}"))
             try:
                 for release in self.on_release:
                     await release()
