@@ -12,7 +12,7 @@ import pytest
 from hutch.agent.work import WorkspaceError, summarize
 from hutch.errors import BuildError, UsageError
 from hutch.ledger import open_ledger
-from rig import docker
+from rig import KEY, docker
 from trees import Link, Program, commit, git, sh, tree, write
 
 SECRET = "dummy-token-31415926"
@@ -168,3 +168,11 @@ async def test_a_url_is_cloned_with_credentials_that_are_kept_nowhere(load, repo
         await agent.apply()
     await agent.apply(repo)
     assert git(repo, "status", "--short") == "?? new.txt"
+
+
+async def test_a_file_that_holds_the_model_key_is_named_and_nothing_is_left(load, repo):
+    commit(repo, {"config/.env": "KEY=\n"}, "Settings")
+    write(repo, {"config/.env": f"KEY={KEY}\n", "large": os.urandom(4 << 20)})
+    with pytest.raises(WorkspaceError, match=r"'config/\.env' in the workspace holds the model key"):
+        await load(repo)
+    assert await open_ledger().sandboxes() == []

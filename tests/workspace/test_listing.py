@@ -31,6 +31,14 @@ async def test_a_plain_folder_keeps_to_its_gitignore_and_holds_back_env_files(tm
     assert not (tmp_path / ".git").exists()
 
 
+async def test_credentials_stay_out_unless_they_are_tracked(repo):
+    commit(repo, {".npmrc": "save-exact=true\n"}, "Settings")
+    secret = [".env~", ".env-prod", "a.env.bak", "web/.npmrc", ".netrc", ".ssh/id_ed25519", ".aws/config"]
+    write(repo, dict.fromkeys([*secret, ".env-example", "vite.env.ts"], "x"))
+    tracked = [".gitignore", ".npmrc", "poem.txt", "src/app.py"]
+    assert await listed(repo) == [".env-example", *tracked, "vite.env.ts"]
+
+
 async def test_a_folder_that_its_repository_ignores_is_a_plain_one(repo):
     write(repo, {"build/a.log": "x"})
     assert await listed(repo / "build") == ["a.log"]

@@ -15,6 +15,7 @@ from hutch.images.build import OnProgress, StepReport
 from hutch.images.plan import step_command
 from hutch.ledger import SandboxRow, open_ledger
 from hutch.sandbox import Sandbox
+from hutch.spec.secrets import KeyWatch
 from hutch.spec.values import is_url
 from hutch.threads import finish, in_thread
 from hutch.workspace import Applied, ConflictError, FileChange, WorkspaceError, summarize, tracking
@@ -57,7 +58,8 @@ class Work:
         spec, sandbox = self._session.spec, self._session.sandbox
         if spec.workspace:
             with StepReport("workspace", on_progress):
-                await copy_in(sandbox, spec.workspace)
+                keys = KeyWatch(route.key for route in self._session.access.routes.values())
+                await copy_in(sandbox, spec.workspace, keys)
         for number, step in enumerate(spec.post_create, 1):
             with StepReport(f'postCreate step {number} "{step.name}"', on_progress) as report:
                 async with await sandbox.spawn(step_command(step, spec.workdir), cwd="/") as process:
@@ -101,7 +103,7 @@ class Work:
                 raise WorkspaceError(
                     f"sandbox {session.id} was stopped, not deleted, as its work could not be saved: {reason}"
                 ) from None
-            logger.warning("what sandbox %s changed in /workspace was not saved: %s", session.id, reason)
+            logger.warning("what sandbox %s changed was not saved: %s", session.id, reason)
             return
         if report:
             await session.log.append(change=await self._records.saving(report))

@@ -10,7 +10,7 @@ import posixpath
 import socket
 import tarfile
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
@@ -44,9 +44,16 @@ async def upload(sandbox: Sandbox, source: Path, destination: str) -> None:
 
 
 async def upload_folder(
-    sandbox: Sandbox, source: Path, destination: str, names: Sequence[bytes] | None = None
+    sandbox: Sandbox,
+    source: Path,
+    destination: str,
+    names: Sequence[bytes] | None = None,
+    check: Callable[[bytes], object] = lambda _: None,
 ) -> None:
-    """Copy a folder's contents, or only `names` in it. The host's tar packs far faster than Python can."""
+    """Copy a folder's contents, or only `names` in it. The host's tar packs far faster than Python can.
+
+    `check` sees each piece of the archive before it is sent, and may raise to stop the copy.
+    """
     script = 'mkdir -p "$1" && exec tar -x -C "$1" --no-same-owner --no-overwrite-dir -b 256 -B -f -'
     chosen = ["."] if names is None else ["--no-recursion", "--null", "-T", "-"]
     # Without COPYFILE_DISABLE, macOS adds a "._" file beside each that has extended attributes.
@@ -54,6 +61,7 @@ async def upload_folder(
 
     async def feed(archive: asyncio.StreamReader, process: Process) -> None:
         while chunk := await archive.read(programs.BUFFER):
+            check(chunk)
             await process.write(chunk)
         await process.close_stdin()
 
@@ -67,14 +75,19 @@ async def upload_folder(
             assert tar.stdout and tar.stderr
             feeding = asyncio.create_task(feed(tar.stdout, process))
             complaining = asyncio.create_task(tar.stderr.read())
+            unpacking = asyncio.create_task(process.wait())
+            tasks = (feeding, complaining, unpacking)
             try:
-                _require_success(await process.wait(), destination)
+                await asyncio.wait([feeding, unpacking], return_when=asyncio.FIRST_COMPLETED)
+                if not unpacking.done():
+                    feeding.result()
+                _require_success(await unpacking, destination)
                 await feeding
                 code, complaints = await tar.wait(), (await complaining).decode(errors="replace")
             finally:
-                feeding.cancel()
-                complaining.cancel()
-                await finish(asyncio.gather(feeding, complaining, return_exceptions=True))
+                for task in tasks:
+                    task.cancel()
+                await finish(asyncio.gather(*tasks, return_exceptions=True))
     # GNU tar exits 1 when a file changed as it was read, which the copy survives.
     if code and not (code == 1 and "changed as we read it" in complaints):
         number = _error_named_in(complaints) or errno.EIO

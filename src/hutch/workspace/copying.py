@@ -10,22 +10,23 @@ from pathlib import Path
 from hutch.sandbox import Sandbox
 from hutch.sandbox.transfer import upload_folder
 from hutch.spec.remotes import without_credentials
+from hutch.spec.secrets import KeyFound, KeyWatch
 from hutch.spec.values import is_url
-from hutch.threads import finish
+from hutch.threads import finish, in_thread
 from hutch.workspace import history, tracking
 from hutch.workspace.git import Git, WorkspaceError, scratch
 from hutch.workspace.listing import Listing, list_files
 from hutch_bridge.workspace import FOLDER
 
 
-async def copy_in(sandbox: Sandbox, workspace: str) -> None:
+async def copy_in(sandbox: Sandbox, workspace: str, keys: KeyWatch) -> None:
     """Put the files and their history over whatever setup made, and take the baseline."""
     with scratch() as temporary:
         folder = await _clone(workspace, temporary / "clone") if is_url(workspace) else Path(workspace)
         listing = await list_files(folder)
         await tracking.make_way(sandbox, listing)
         jobs = [
-            asyncio.ensure_future(_copy_files(sandbox, folder, listing)),
+            asyncio.ensure_future(_copy_files(sandbox, folder, listing, keys)),
             asyncio.ensure_future(_copy_history(sandbox, temporary / "history", listing)),
         ]
         try:
@@ -53,9 +54,17 @@ async def _clone(url: str, folder: Path) -> Path:
     return folder
 
 
-async def _copy_files(sandbox: Sandbox, folder: Path, listing: Listing) -> None:
+async def _copy_files(sandbox: Sandbox, folder: Path, listing: Listing, keys: KeyWatch) -> None:
     if names := listing.files + listing.hollow:
-        await upload_folder(sandbox, folder, FOLDER, names)
+        try:
+            await upload_folder(sandbox, folder, FOLDER, names, keys.check)
+        except KeyFound:
+            holder = await in_thread(lambda: keys.first_holder(folder / os.fsdecode(name) for name in names))
+            place = repr(str(holder.relative_to(folder))) if holder else "a file"
+            raise WorkspaceError(
+                f"{place} in the workspace holds the model key, which must not enter the sandbox; "
+                "take the key out, or have git ignore the file and stop tracking it"
+            ) from None
     await tracking.take_baseline(sandbox, listing)
 
 

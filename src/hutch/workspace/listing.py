@@ -16,7 +16,12 @@ from hutch.workspace.git import Git, WorkspaceError, scratch
 from hutch_bridge.workspace import ignore
 from hutch_bridge.workspace.baseline import parent
 
-_SECRETS = re.compile(rb"(?is)(.*/)?(\.envrc|[^/]*\.env|\.env\.(?!(example|sample|template)$)[^/]*)")
+_SECRETS = re.compile(
+    rb"""(?isx) (.*/)? (
+        \.envrc | [^/]*\.env(~|\.bak)? | \.env[._-](?!(example|sample|template)$)[^/]*
+        | \.(netrc|npmrc|pypirc|pgpass|git-credentials) | \.(ssh|aws|gnupg)/.*
+    )"""
+)
 
 
 @dataclass(frozen=True)
