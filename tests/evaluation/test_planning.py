@@ -1,0 +1,104 @@
+"""Reading tasks, and telling which results still stand. None of it needs an engine."""
+
+import json
+import shutil
+
+import pytest
+
+from hutch.errors import SpecError, UsageError
+from hutch.evaluation.results import LOG, Result, Results
+from hutch.evaluation.running import Run
+from hutch.evaluation.tasks import load_tasks
+from hutch.evaluation.trials import plan_trials
+from hutch.spec.checking import check
+
+
+def plan(folder, spec, repeats=1, **budget):
+    return plan_trials(load_tasks(folder), [check(spec)], repeats, budget)
+
+
+def result_of(trial, outcome="pass"):
+    return Result(**dict(zip(("spec", "task", "repeat", "digest"), trial.key, strict=True)), outcome=outcome)
+
+
+def test_the_mistakes_of_every_task_are_listed_with_their_places(write_task, tmp_path):
+    write_task("a", judgeSecond=1, budget={"seconds": -1})
+    write_task("b", prompt=" \n")
+    (write_task("c") / "task.json").unlink()
+    shutil.rmtree(write_task("d") / "judge")
+    write_task("e", {"files": "a file"})
+    with pytest.raises(SpecError) as caught:
+        load_tasks(tmp_path / "tasks")
+    assert dict(caught.value.problems) == {
+        "a/task.json, $.judgeSecond": 'unknown key; did you mean "judgeSeconds"?',
+        "a/task.json, $.budget.seconds": "must be greater than or equal to 0",
+        "b/task.json, $.prompt": "cannot be blank",
+        "c/task.json, $": "cannot be read: No such file or directory",
+        "d/task.json, $.judge": "uses $JUDGE, but the task has no folder named judge",
+        "e/task.json, $": "has files beside it, which must be a folder",
+    }
+
+
+def test_a_task_is_the_same_wherever_and_however_it_is_saved(write_task, tmp_path):
+    folder = write_task("one", judge="true\ntrue")
+    copy = shutil.copytree(folder, tmp_path / "elsewhere")
+    terms = {"description": "New.", "judge": "true\r\ntrue", "prompt": "one"}
+    (copy / "task.json").write_text(json.dumps(terms, indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert load_tasks(copy)[0].digest == load_tasks(folder)[0].digest
+
+
+def test_whatever_would_show_the_agent_the_judge_is_refused(write_task, spec, tmp_path):
+    folder = write_task("one")
+    helper = tmp_path / "helper.json"
+    helper.write_text(json.dumps({**spec, "workspace": "."}))
+    for leak in ({"files": {"/src": str(tmp_path)}}, {"agents": {"helper": str(helper)}}):
+        with pytest.raises(UsageError, match=r"would show the agent .*one/judge"):
+            plan(folder, {**spec, **leak})
+    (folder / "files").symlink_to(".")
+    with pytest.raises(SpecError, match="would show the agent"):
+        load_tasks(folder)
+
+
+def test_a_limit_is_the_callers_or_the_tasks_or_the_specs_or_the_default(write_task, spec):
+    [bare] = plan(write_task("bare"), spec)
+    assert bare.limits(bare.entrant) == {"seconds": 900, "tokens": 5_000_000}
+    priced = {**spec, "prices": {"input": 1, "output": 1}, "budget": {"seconds": 1, "modelCalls": 1}}
+    [trial] = plan(write_task("own", budget={"modelCalls": 2, "tokens": 2}), priced, tokens=3)
+    assert trial.limits(trial.entrant) == {"costUsd": 2, "seconds": 1, "modelCalls": 2, "tokens": 3}
+
+
+async def test_a_result_stands_until_its_spec_task_or_limits_change(write_task, spec, tmp_path):
+    folder, out, dotfile = write_task("one", {"files/a": "1"}), tmp_path / "out", tmp_path / "dotfile"
+    dotfile.write_text("1")
+    spec = {**spec, "files": {"/dotfile": str(dotfile)}}
+    out.mkdir()
+    Results(out).add(result_of(*plan(folder, spec)))
+
+    async def left(*arguments, **budget):
+        async with Run(plan(folder, *arguments, **budget), out) as run:
+            return len(run.pending), run.outdated
+
+    assert await left({**spec, "title": "New"}, 3) == (2, 0)
+    assert await left({**spec, "instructions": "Be brief."}) == (1, 1)
+    assert await left(spec, seconds=5) == (1, 1)
+    for path in (dotfile, folder / "files/a", folder / "judge/expected"):
+        before = path.read_text()
+        path.write_text("changed")
+        assert await left(spec) == (1, 1)
+        path.write_text(before)
+    assert await left(spec) == (0, 0)
+
+
+def test_a_log_that_is_cut_anywhere_loses_only_its_last_line(tmp_path):
+    store = Results(tmp_path)
+    first, second = (Result(spec="é", task="t", repeat=n, digest="d") for n in (1, 2))
+    line = first.model_dump_json().encode() + b"\n"
+    for kept in (1, line.index("é".encode()) + 1, len(line) - 2, len(line) - 1):
+        (tmp_path / LOG).write_bytes(line + line[:kept])
+        whole = [first] * (1 + (kept == len(line) - 1))
+        assert store.recover() == whole
+        store.add(second)
+        assert store.recover() == [*whole, second]
+    (tmp_path / LOG).write_bytes(line + b"{}\n" + line)
+    with pytest.raises(UsageError, match="line 2, is not a result"):
+        store.recover()
