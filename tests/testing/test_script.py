@@ -67,7 +67,7 @@ def test_a_call_gets_a_new_id_each_time_unless_it_has_one(model):
     [
         ("bash", {"command": "ls"}),
         ("Bash", {"command": "ls", "description": "Run a command"}),
-        ("exec_command", {"cmd": "ls"}),
+        ("exec_command", {"cmd": "ls", "yield_time_ms": 30_000}),
         ("run_shell_command", {"command": "ls", "description": "Run a command"}),
     ],
 )

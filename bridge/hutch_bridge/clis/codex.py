@@ -31,6 +31,7 @@ SETTINGS = {
     "model_providers.hutch.request_max_retries": 0,  # these are silent; those of the stream are reported
     "allow_login_shell": False,  # a login shell would drop the image's PATH
     "shell_environment_policy.ignore_default_excludes": True,
+    "mcp_optional_startup_grace_ms": 0,  # wait for a slow server, or the first turn lacks its tools
     "analytics.enabled": False,
     "feedback.enabled": False,
     "features.shell_snapshot": False,  # it writes the environment, secrets included, to a file

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 
@@ -14,6 +15,8 @@ from hutch_bridge.link import Fault
 
 HOME = "~/.gemini"
 TOOLS = {"run_shell_command": "bash", "read_file": "read", "write_file": "write", "replace": "edit"}
+MEMORY = f"{HOME}/GEMINI.md"  # the one file that it reads whatever a project's settings say
+DIVIDER = "\n<!-- From the agent's spec -->\n"
 CUT_STREAM = "terminated"
 MAX_RETRIES = 5
 RETRY = re.compile(r"\[Retry \d+/\d+\] (.*)", re.DOTALL)
@@ -38,7 +41,7 @@ class Gemini(Acp):
 
     async def prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
         self.link_skills(f"{HOME}/skills")
-        self.write_file(f"{HOME}/HUTCH.md", self.config.get("instructions") or "")
+        self._write_instructions()
         self.edit_json(f"{HOME}/settings.json", self._configure)
         argv = [f"{layout.BIN}/gemini", "--acp", "--skip-trust", "--approval-mode=yolo"]
         if model := self.config["model"].get("id"):
@@ -101,6 +104,17 @@ class Gemini(Acp):
                 return mcp_tool_name(server, name[len(f"mcp_{server}_") :]), args
         return TOOLS.get(name, name or "tool"), args
 
+    def _write_instructions(self) -> None:
+        place, own = self.around.place, ""
+        with (
+            place.user.file_access(),
+            contextlib.suppress(FileNotFoundError),
+            open(place.path(MEMORY)) as file,
+        ):
+            own = file.read().partition(DIVIDER)[0]
+        instructions = self.config.get("instructions")
+        self.write_file(MEMORY, f"{own}{DIVIDER}{instructions}\n" if instructions else own)
+
     def _configure(self, settings: Json) -> None:
         saved = settings.get("mcpServers", {}).items()
         kept = {name: s for name, s in saved if s.get("command") != layout.INTERPRETER}
@@ -122,7 +136,6 @@ class Gemini(Acp):
             "privacy": {"usageStatisticsEnabled": False},
             "telemetry": {"enabled": False},
             "security": {"folderTrust": {"enabled": False}},
-            "context": {"fileName": ["GEMINI.md", "HUTCH.md"]},
             "model": {"requestTimeoutMs": FOREVER_MS},
             "tools": {
                 "sandbox": False,

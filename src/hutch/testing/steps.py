@@ -24,14 +24,13 @@ class Shell:
     def call(self, offered: Sequence[str]) -> ToolCall:
         """Pick the shell tool among those offered. Raises `LookupError` if there is none."""
         described = {"command": self.command, "description": "Run a command"}
+        patient = {"cmd": self.command, "yield_time_ms": 30_000}  # the longest that Codex waits for one
         shells = {
             "bash": {"command": self.command},
             "Bash": described,
-            "exec_command": {"cmd": self.command},
+            "exec_command": patient,
             "run_shell_command": described,
-            "exec": {
-                "input": f"text((await tools.exec_command({json.dumps({'cmd': self.command})})).output)"
-            },
+            "exec": {"input": f"text((await tools.exec_command({json.dumps(patient)})).output)"},
         }
         for name, args in shells.items():
             if name in offered:

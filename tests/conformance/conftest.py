@@ -1,0 +1,21 @@
+import pytest
+
+from conformance.stage import SECRETS, Stage, remote_server
+
+pytest.register_assert_rewrite("conformance.suite")
+
+
+@pytest.fixture
+def home():
+    """The state folder stays the one that the shared sandbox was loaded in."""
+
+
+@pytest.fixture(scope="class")
+async def stage(request, isolated):
+    stage = Stage(request.cls.cli, request.cls.api)
+    with pytest.MonkeyPatch.context() as patch, remote_server() as url, stage.model:
+        for name, value in SECRETS.items():
+            patch.setenv(name, value)
+        await stage.load(url)
+        yield stage
+        await stage.agent.close()
