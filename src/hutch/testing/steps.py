@@ -25,7 +25,7 @@ class Shell:
         """Pick the shell tool among those offered. Raises `LookupError` if there is none."""
         described = {"command": self.command, "description": "Run a command"}
         patient = {"cmd": self.command, "yield_time_ms": 30_000}  # the longest that Codex waits for one
-        shells = {
+        shells: dict[str, Mapping[str, Any]] = {
             "bash": {"command": self.command},
             "Bash": described,
             "exec_command": patient,
