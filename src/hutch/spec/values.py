@@ -71,7 +71,7 @@ def locate(place: str, folder: Path) -> str:
     """A URL as it is, or a path made absolute from `folder`."""
     if is_url(place):
         return place
-    return os.path.realpath(Path(*map(os.path.expanduser, (folder, place))))
+    return os.path.realpath(Path(os.path.expanduser(folder), os.path.expanduser(place)))
 
 
 def _from_spec_folder(place: str, info: ValidationInfo) -> str:
