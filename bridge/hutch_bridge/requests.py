@@ -45,6 +45,7 @@ class Requests:
                     raise Fault("closed", "the host gave no reply")
                 stack.pop_all()
                 return channel, reply
+            request["again"] = True
 
     def drop_tool_calls(self) -> None:
         """Some CLIs leave an aborted MCP call open. It would run on, or start when an owner returns."""

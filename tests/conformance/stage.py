@@ -26,7 +26,7 @@ SECRETS = {
 
 
 @contextlib.contextmanager
-def remote_server():
+def remote_server(*tools, **options):
     """The URL of a server made with MCP's own SDK, which refuses a call that lacks its token."""
     mcp = MCPServer("remote", log_level="WARNING")
 
@@ -35,7 +35,9 @@ def remote_server():
         """Multiplies two numbers."""
         return f"The product is {a * b}."
 
-    app = mcp.streamable_http_app()
+    for extra in tools:
+        mcp.tool()(extra)
+    app = mcp.streamable_http_app(**options)
 
     async def guarded(scope, receive, send):
         token = (b"authorization", f"Bearer {SECRETS['TEST_MCP_HEADER']}".encode())

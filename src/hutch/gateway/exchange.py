@@ -25,6 +25,7 @@ class Request(BaseModel):
     headers: dict[str, str]
     size: int = Field(ge=0, le=MAX_BODY)
     after: tuple[int, int]  # the last event that the bridge had journalled when it was made
+    again: bool = False  # an earlier owner may have acted on it
 
 
 class Refusal(Exception):

@@ -8,6 +8,15 @@ from hutch.gateway.exchange import Exchange, Refusal
 from hutch.gateway.upstream import Upstream, relay
 from hutch.spec.access import SHORTEST_SECRET, Access
 
+CUT_OFF = (
+    "This call was interrupted on the host before its result was recorded. "
+    "It may have run in part or in full, and it has not been run again."
+)
+
+
+def tool_result(text: str, is_error: bool) -> dict[str, object]:
+    return {"content": [{"type": "text", "text": text}], "isError": is_error}
+
 
 class McpGateway:
     """Serves `/<name>` by streamable HTTP. The sandbox chooses the server, and no part of its URL."""
@@ -25,6 +34,15 @@ class McpGateway:
         resuming = request.method == "GET" and "last-event-id" in request.headers
         if request.method not in ("POST", "DELETE") and not resuming:
             raise Refusal(405, "the gateway keeps no standing stream to an MCP server")
+        if (
+            request.again
+            and request.method == "POST"
+            and (call := exchange.json()).get("method") == "tools/call"
+        ):
+            await exchange.reply(
+                {"jsonrpc": "2.0", "id": call.get("id"), "result": tool_result(CUT_OFF, True)}
+            )
+            return
         words = [word for value in server.headers.values() for word in (value, *value.split())]
         async with self._upstream.send(exchange, server.url, server.headers) as response:
             await relay(response, exchange, [word for word in words if len(word) >= SHORTEST_SECRET])
