@@ -178,6 +178,8 @@ def _destination(row: SandboxRow, path: str | os.PathLike[str] | None) -> Folder
 
 async def _apply(records: Records, folder: Folder, report: bytes, check: bool) -> Applied:
     now = await _parsed(report)
+    if not folder.path.exists() and any(change.old for change in now.values()):
+        raise UsageError(f"{folder.path} does not exist, so it lacks the files that were changed")
     if check:
         return (await plan(folder, await _parsed(await records.applied_to(folder.path)), now))[1]
     async with folder.locked():

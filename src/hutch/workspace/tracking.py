@@ -10,9 +10,19 @@ from hutch.sandbox import Sandbox
 from hutch.workspace.git import WorkspaceError
 from hutch.workspace.listing import Listing
 from hutch_bridge import layout
-from hutch_bridge.workspace import MAX_CHANGES, NO_BASELINE, TOO_LARGE
+from hutch_bridge.workspace import FOLDER, MAX_CHANGES, NO_BASELINE, TOO_LARGE
 
 MAX_BYTES = 256 * 1024 * 1024
+
+# The copy's own refs are all packed, so one that is not in that file is the agent's.
+_STRANDED = """
+cd "$1" && [ -d .git ] || exit 0
+git for-each-ref --no-merged=HEAD --format='%(objectname) %(refname)' refs/heads refs/stash |
+while read -r commit ref; do
+    grep -qsxF "$commit $ref" .git/packed-refs || [ -z "$(git rev-list -1 "$commit" --not --remotes)" ] ||
+        echo "${ref#refs/}"
+done
+"""
 
 
 async def make_way(sandbox: Sandbox, listing: Listing) -> None:
@@ -36,7 +46,22 @@ async def settle(sandbox: Sandbox) -> None:
 
 async def report(sandbox: Sandbox, *, copied_in: bool, limit: int) -> bytes:
     """The changes, for `changes.parse`."""
-    return await _run(sandbox, "report" if copied_in else "report-any", limit=limit)
+    changes = await _run(sandbox, "report" if copied_in else "report-any", limit=limit)
+    if copied_in and not changes:
+        await _require_nothing_stranded(sandbox)
+    return changes
+
+
+async def _require_nothing_stranded(sandbox: Sandbox) -> None:
+    """An agent that commits to a branch and then leaves it has not done nothing."""
+    found = await sandbox.exec(
+        ["sh", "-c", _STRANDED, "stranded", FOLDER], cwd="/", timeout=60, max_output=500
+    )
+    if names := [ref.removeprefix("heads/") for ref in found.stdout.split()]:
+        raise WorkspaceError(
+            f"no file has changed, but the sandbox's git has new work in {', '.join(map(repr, names))}; "
+            "check it out, or delete it, with `hutch exec`"
+        )
 
 
 async def _run(sandbox: Sandbox, action: str, *lists: Iterable[bytes], limit: int = 65536) -> bytes:
