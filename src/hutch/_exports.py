@@ -1,9 +1,9 @@
 """The names that `hutch` offers."""
 
 from hutch.agent.checkpoints import Checkpoint
-from hutch.agent.delegation import as_tool
 from hutch.agent.front import Agent
 from hutch.agent.pool import Pool
+from hutch.agent.supervision.delegation import as_tool
 from hutch.errors import (
     AuthenticationError,
     BuildError,

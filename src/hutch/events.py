@@ -26,6 +26,14 @@ class TurnStart(BaseEvent):
     message: str
 
 
+class Joined(BaseEvent):
+    """A message was added to the running turn."""
+
+    type: Literal["joined"] = "joined"
+    behavior: Literal["steer", "follow_up"]
+    message: str
+
+
 class Failure(_Model):
     code: str
     message: str
@@ -210,6 +218,7 @@ SandboxEvent = (
 Event = (
     SandboxEvent
     | TurnStart
+    | Joined
     | TurnEnd
     | UsageEvent
     | CheckpointEvent

@@ -18,8 +18,10 @@ from pydantic_core import to_jsonable_python
 from hutch.errors import UsageError
 from hutch.hooks import Context, ToolCall, invoke
 
-# Rules and hooks know the CLIs' own tools by these names.
-RESERVED = {"bash", "read", "write", "edit", "grep", "find", "ls"}
+# The CLIs' own tools. One that shared a host tool's name would be taken for it, and get past the rules.
+RESERVED = {"bash", "read", "write", "edit", "grep", "find", "ls", "glob", "list", "patch", "apply_patch"}
+RESERVED |= {"task", "agent", "skill", "question", "webfetch", "websearch", "todowrite", "notebookedit"}
+RESERVED |= {"exec", "exec_command", "write_stdin", "view_image", "update_plan", "monitor", "codemode"}
 
 
 class ToolError(Exception):
@@ -37,11 +39,10 @@ class Tool:
     context_parameter: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,47}", self.name) or self.name.lower() in RESERVED:
-            raise UsageError(
-                f"{self.name!r} cannot name a tool: use up to 48 letters, digits, _ and -, "
-                f"and none of {', '.join(sorted(RESERVED))}"
-            )
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,47}", self.name):
+            raise UsageError(f"{self.name!r} cannot name a tool: use up to 48 letters, digits, _ and -")
+        if self.name.lower() in RESERVED:
+            raise UsageError(f"{self.name!r} cannot name a tool, as a CLI has one of its own by that name")
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self.function(*arguments, **options)

@@ -85,6 +85,7 @@ async def test_steer_and_follow_up_join_the_running_turn(pi, pi_model):
     await joined.accepted()
     await pi.sandbox.write_file("/tmp/go", "")
     assert (await turn).text == (await joined).text == "Steered.\n\nFollowed."
+    assert [event.message async for event in turn if event.type == "joined"] == ["Go left", "Then rest"]
     assert "Go left" in pi_model.requests[-2].text
     assert "Then rest" not in pi_model.requests[-2].text
     assert pi_model.requests[-1].messages[-1].text == "Then rest"

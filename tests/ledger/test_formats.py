@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from hutch import Agent
-from hutch.agent import approvals, work
+from hutch.agent import work
 from hutch.agent.checkpoints import list_checkpoints
+from hutch.agent.supervision import approvals
 from hutch.errors import StorageError
 from hutch.inventory import read_log
 from hutch.ledger import open_ledger, schema

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hutch import Agent, Hooks, NotFoundError, tool
-from hutch.agent import approvals
+from hutch.agent.supervision import approvals
 from hutch.events import SANDBOX_EVENT
 from hutch.testing import Shell, ToolCall
 from hutch_bridge.layout import HOST_URL

@@ -8,8 +8,9 @@ import pytest
 from pydantic import BaseModel
 
 from hutch import Agent, UsageError, as_tool
-from hutch.agent import approvals, housekeeping, subagents
+from hutch.agent import housekeeping
 from hutch.agent.parts import Parts
+from hutch.agent.supervision import approvals, subagents
 from hutch.agent.visit import visit
 from hutch.agent.work import diff
 from hutch.testing import Reply, ScriptedModel, Shell, ToolCall

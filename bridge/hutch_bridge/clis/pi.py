@@ -5,29 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import json
 import os
 from typing import Any
 
-from hutch_bridge import layout
+from hutch_bridge.clis import pi_launch
 from hutch_bridge.clis.base import Adapter, Facts, Json, Surroundings, new_output
+from hutch_bridge.clis.pi_launch import APIS, PACKAGE, SCOPE
 from hutch_bridge.link import Fault
 
-SCOPE = "@earendil-works"
-PACKAGE = f"{SCOPE}/pi-coding-agent"
-EXTENSION = os.path.join(os.path.dirname(__file__), "pi.mjs")
-EXTENSION_SETTINGS = f"{layout.CACHE}/pi.json"
-HOME = "~/.pi/agent"
-APIS = {
-    "openai-chat": "openai-completions",
-    "anthropic": "anthropic-messages",
-    "openai-responses": "openai-responses",
-    "gemini": "google-generative-ai",
-}
 SETTLES_SINCE = (0, 80, 4)
 CLEARS_QUEUE_SINCE = (0, 84, 4)
-MCP_SINCE = (0, 99, 0)
-MCP_TIMEOUT = 20 * 24 * 3600  # a remote call is parked while the host is away; Node's timers reach 24 days
 
 
 class Pi(Adapter):
@@ -64,28 +51,9 @@ class Pi(Adapter):
         self._bash_streamed = False
 
     async def start(self) -> None:
-        config, model = self.around.config, self.around.config["model"]
-        with open(f"{layout.CLI}/node_modules/{PACKAGE}/package.json", "rb") as file:
-            self._version = tuple(map(int, json.load(file)["version"].split("-")[0].split(".")))
-        self.edit_json(f"{HOME}/settings.json", lambda settings: settings.update(_settings(model)))
-        self.edit_json(f"{HOME}/models.json", lambda models: models.update(providers=_providers(config)))
-        argv = [f"{layout.BIN}/pi", "--mode", "rpc", "--offline", "--no-approve", "--no-themes"]
-        argv += ["--extension", EXTENSION]
-        if model.get("id"):
-            argv += ["--provider", model["provider"], "--model", model["id"]]
-        if model.get("thinking"):
-            argv += ["--thinking", model["thinking"]]
-        if session := self.around.state.get("session"):
-            argv += ["--session", session]
-        if config.get("instructions"):
-            # By file, or Pi would take instructions that happen to name one for a path.
-            self.write_file(f"{layout.CACHE}/instructions.md", config["instructions"])
-            argv += ["--append-system-prompt", f"{layout.CACHE}/instructions.md"]
-        for skill in config.get("skills", []):
-            argv += ["--skill", f"{layout.SKILLS}/{skill}"]
-        asks = {"url": layout.HOST_URL, "tools": config.get("tools", []), "hooks": config.get("hooks", [])}
-        self.write_file(EXTENSION_SETTINGS, json.dumps(asks))
-        self.launch(argv, {"HUTCH_PI_SETTINGS": EXTENSION_SETTINGS, **self._list_mcp_servers()})
+        self._version = pi_launch.installed_version()
+        self.launch(*pi_launch.prepare(self, self._version))
+        model = self.around.config["model"]
         await self._insist_on(model, await self._save_session())
 
     async def _insist_on(self, model: Json, state: Json) -> None:
@@ -94,31 +62,6 @@ class Pi(Adapter):
         wanted = model.get("id") or ""
         if wanted and not wanted.isalpha() and (state.get("model") or {}).get("id") != wanted:
             await self._ask("prompt", message=f"/hutch-model {wanted}")
-
-    def _list_mcp_servers(self) -> dict[str, str]:
-        """Write Pi's list, and return the variables that it refers to: their values stay off the disk."""
-        # The extension offers the host's tools, under their own names.
-        wanted = {n: s for n, s in self.around.config.get("mcp_servers", {}).items() if n != "hutch"}
-        listed = self.around.state.get("mcp_servers", [])
-        if wanted and self._version < MCP_SINCE:
-            raise Fault("unsupported", "mcpServers needs Pi 0.99.0 or later")
-        servers: Json = {}
-        variables: dict[str, str] = {}
-        for name, server in wanted.items():
-            servers[name] = {**server, "exposure": "direct", "timeout": MCP_TIMEOUT}
-            if server.get("env"):
-                aliases = {key: f"HUTCH_MCP_{len(variables) + n}" for n, key in enumerate(server["env"])}
-                variables |= {alias: server["env"][key] for key, alias in aliases.items()}
-                servers[name]["env"] = {key: f"${{{alias}}}" for key, alias in aliases.items()}
-
-        def edit(settings: Json) -> None:
-            others = {n: s for n, s in settings.get("mcpServers", {}).items() if n not in listed}
-            settings["mcpServers"] = others | servers
-
-        if wanted or listed:
-            self.edit_json(f"{HOME}/mcp.json", edit)
-            self.around.state.save(mcp_servers=list(wanted))
-        return variables
 
     async def prompt(self, message: str, images: list[Json]) -> None:
         self.around.state.save(queued=[])
@@ -354,35 +297,6 @@ class Pi(Adapter):
         if not answer["success"]:
             raise Fault("cli", f"Pi refused {command}: {answer.get('error')}")
         return answer.get("data")
-
-
-def _settings(model: Json) -> Json:
-    return {
-        "httpIdleTimeoutMs": 0,  # a parked call waits for as long as the host is away
-        "cacheWarming": "off",  # or an idle Pi would go on making calls that cost money
-        "defaultProvider": model["provider"],
-        "compaction": {"enabled": model.get("auto_compaction", True)},
-        "retry": {"enabled": True, "maxRetries": 5, "baseDelayMs": 1000},
-    }
-
-
-def _providers(config: Json) -> Json:
-    model = config["model"]
-    window = {"contextWindow": model["context_window"]} if model.get("context_window") else {}
-    providers = {}
-    for name, route in config["providers"].items():
-        key = f"sk-ant-oat-{layout.PLACEHOLDER_KEY}" if route.get("oauth") else layout.PLACEHOLDER_KEY
-        provider: Json = {"baseUrl": route["url"], "apiKey": key}
-        if route.get("models"):
-            traits = {"reasoning": True, "input": ["text", "image"], **window}
-            provider["api"] = APIS[route["api"]]
-            provider["models"] = [{"id": model_id, **traits} for model_id in route["models"]]
-            if route["api"] == "openai-chat":
-                provider["compat"] = {"supportsDeveloperRole": False}
-        elif window and name == model["provider"] and model.get("id"):
-            provider["modelOverrides"] = {model["id"]: window}
-        providers[name] = provider
-    return providers
 
 
 def _model(model: Json) -> Json:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from hutch.agent import config
-from hutch.agent.demands import check_limits
 from hutch.agent.revision import revise
 from hutch.agent.session import Session
+from hutch.agent.supervision.demands import check_limits
 from hutch.agent.turns import Turns
 from hutch.errors import SandboxError, UsageError
 from hutch.spec.access import resolve, without_keys

@@ -12,15 +12,15 @@ from typing import Any, Literal, Self
 
 from hutch import inventory
 from hutch.agent import opening
-from hutch.agent.approvals import Approver
 from hutch.agent.attachments import ImageSource, encode_images
-from hutch.agent.awaitable import Opening
 from hutch.agent.checkpoints import Checkpoint, CheckpointName
 from hutch.agent.conversation import CompactResult, ForkPoint, ModelInfo, SessionChange
-from hutch.agent.kit import HookSource, Kit, ToolSource
 from hutch.agent.parts import Parts
 from hutch.agent.runs import new_run
+from hutch.agent.supervision.approvals import Approver
+from hutch.agent.supervision.kit import HookSource, Kit, ToolSource
 from hutch.agent.work import Applied
+from hutch.awaitable import Opening
 from hutch.errors import UsageError
 from hutch.events import ApprovalRequest, Event, Usage
 from hutch.goal import MAX_ROUNDS, Pursuit

@@ -13,12 +13,12 @@ from typing import Any
 from hutch.agent import config
 from hutch.agent.checkpoints import Checkpoint, container_name
 from hutch.agent.containers import clear_away, refresh_bridge, require_open
-from hutch.agent.delegation import SubagentTool, tools_for, variables_read
-from hutch.agent.demands import check_kit, check_limits, check_spec
-from hutch.agent.kit import NO_KIT, Kit
 from hutch.agent.parts import Parts
 from hutch.agent.revision import revise, revised_facts
 from hutch.agent.session import Session
+from hutch.agent.supervision.delegation import SubagentTool, tools_for, variables_read
+from hutch.agent.supervision.demands import check_kit, check_limits, check_spec
+from hutch.agent.supervision.kit import NO_KIT, Kit
 from hutch.agent.turns import check_key
 from hutch.agent.visit import claimed
 from hutch.drivers import open_driver

@@ -10,20 +10,20 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hutch.agent import additions
-from hutch.agent.approvals import Desk
 from hutch.agent.checkpoints import Checkpoints
-from hutch.agent.conduct import Conductor
 from hutch.agent.containers import clear_away
 from hutch.agent.conversation import Conversation
-from hutch.agent.delegation import tools_for
-from hutch.agent.demands import check_kit, check_limits, is_priced
-from hutch.agent.kit import Kit, ToolSource
-from hutch.agent.questions import Questions
 from hutch.agent.runs import new_run
 from hutch.agent.session import Session
-from hutch.agent.spending import Spending
-from hutch.agent.subagents import Subagents
-from hutch.agent.toolbox import Toolbox
+from hutch.agent.supervision.approvals import Desk
+from hutch.agent.supervision.conduct import Conductor
+from hutch.agent.supervision.delegation import tools_for
+from hutch.agent.supervision.demands import check_kit, check_limits, is_priced
+from hutch.agent.supervision.kit import Kit, ToolSource
+from hutch.agent.supervision.questions import Questions
+from hutch.agent.supervision.spending import Spending
+from hutch.agent.supervision.subagents import Subagents
+from hutch.agent.supervision.toolbox import Toolbox
 from hutch.agent.turns import Turns, check_message
 from hutch.agent.work import Work
 from hutch.errors import HutchError, OwnershipError, SandboxError, UsageError

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from hutch.agent import opening
-from hutch.agent.awaitable import Opening
 from hutch.agent.front import Agent, opening_agent
-from hutch.agent.kit import Kit
 from hutch.agent.parts import Parts
+from hutch.agent.supervision.kit import Kit
 from hutch.agent.visit import claimed
+from hutch.awaitable import Opening
 from hutch.errors import HutchError, OwnershipError, SandboxError, UsageError
 from hutch.ledger import open_ledger
 from hutch.spec.reading import SpecSource, as_spec

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from hutch.agent.session import Session
-from hutch.agent.spending import Spending
+from hutch.agent.supervision.spending import Spending
 from hutch.errors import HutchError, UsageError
-from hutch.events import Event, TurnEnd, TurnStart
+from hutch.events import Event, Joined, TurnEnd, TurnStart
 from hutch.ledger import Change, TurnRow
 from hutch.ledger.rows import Json
 from hutch.output import Shape
@@ -167,9 +167,11 @@ class Turns:
                         queued.shape = queued.shape or shape  # a resumed turn gets its validators back
                 return known
             if joining and (job := await self._join(joining, plan["message"])):
-                if key is not None:
-                    joined = {"number": job.row.number, "after": job.row.after}
-                    await session.log.append(change=Change(records={("joined", key): joined}))
+                joined = Joined.model_validate({"behavior": joining, "message": plan["message"]})
+                place = {"number": job.row.number, "after": job.row.after}
+                await session.log.append(
+                    joined, change=Change(records={("joined", key): place} if key else {})
+                )
                 return job.row
             if len(self._arrivals) == 1:  # it is still the last, and has joined nothing
                 self.last_is_goal = "goal" in plan

@@ -8,7 +8,7 @@ import os
 import termios
 from argparse import Namespace
 
-from hutch.agent import approvals
+from hutch.agent.supervision import approvals
 from hutch.cli.arguments import JSON, SANDBOX, Argument, flag, takes
 from hutch.cli.screen import BOLD, DIM, err, out, report
 from hutch.cli.views import as_json, show_request

@@ -88,6 +88,8 @@ class Reader:
             case "retry" | "interrupted":
                 self._held.clear()
                 self._remark(f"{'retrying' if event.type == 'retry' else 'interrupted'}: {event.reason}")
+            case "joined":
+                self._remark(f"{event.behavior.replace('_', '-')}: {event.message}", DIM)
             case "compaction":
                 self._remark("the conversation was compacted", DIM)
             case "checkpoint":

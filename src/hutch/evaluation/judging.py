@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hutch.agent import opening
 from hutch.agent.front import Agent
-from hutch.agent.kit import Kit
+from hutch.agent.supervision.kit import Kit
 from hutch.agent.visit import claimed, visit
 from hutch.errors import ExecTimeoutError, HutchError
 from hutch.evaluation.sweeping import sweep

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from hutch.agent.demands import check_limits, is_priced
+from hutch.agent.supervision.demands import check_limits, is_priced
 from hutch.errors import UsageError
 from hutch.evaluation.tasks import Task
 from hutch.images import bundles

@@ -12,7 +12,7 @@ from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 from pydantic import ValidationError
 
-from hutch.agent import approvals
+from hutch.agent.supervision import approvals
 from hutch.errors import UsageError
 from hutch.events import EVENT, ApprovalRequest, Event, TurnEnd
 from hutch.ledger import open_ledger

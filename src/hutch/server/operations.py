@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from starlette.responses import Response, StreamingResponse
 
 from hutch import inventory
-from hutch.agent import approvals, housekeeping, work
+from hutch.agent import housekeeping, work
 from hutch.agent.checkpoints import list_checkpoints
+from hutch.agent.supervision import approvals
 from hutch.errors import UsageError
 from hutch.events import ApprovalRequest
 from hutch.ledger import open_ledger

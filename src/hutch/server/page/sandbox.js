@@ -130,8 +130,7 @@ export class SandboxView {
     if (!this.#shown) return;
     this.#pinned = true;
     this.#showTab("timeline");
-    if (steering) this.#timeline.steered(message);
-    else if (busy) notify("Queued. It starts when the running turn ends.");
+    if (busy && !steering) notify("Queued. It starts when the running turn ends.");
   }
 
   async #close() {

@@ -39,17 +39,12 @@ export class Timeline {
     this.#handlers[event.type]?.(event);
   }
 
-  /** A message that joined the running turn. The log has no event for it. */
-  steered(message) {
-    this.#open = null;
-    this.#root.append(el("div", "prompt steer", message));
-  }
-
   #handlers = {
     turn_start: (event) => {
       this.#usage = { cost: null, tokens: 0, since: Date.parse(event.time) };
       this.#root.append(el("div", "prompt", event.message));
     },
+    joined: (event) => this.#root.append(el("div", "prompt steer", event.message)),
     turn_end: (event) => this.#endTurn(event),
     reply_end: () => (this.#unsettled = []),
     retry: (event) => this.#void(`Retrying: ${event.reason}`),

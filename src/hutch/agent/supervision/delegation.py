@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from hutch.agent.kit import HookSource, Kit, ToolSource
 from hutch.agent.revision import BAKED
+from hutch.agent.supervision.kit import HookSource, Kit, ToolSource
 from hutch.errors import SpecError, UsageError
 from hutch.hooks import ToolCall
 from hutch.output import OutputType, Shape
@@ -20,7 +20,7 @@ from hutch.spec.supervision import BudgetSource, Limits, limits_of
 from hutch.tools import Tool
 
 if TYPE_CHECKING:
-    from hutch.agent.subagents import Subagents
+    from hutch.agent.supervision.subagents import Subagents
 
 BRANCH_PREFACE = (
     "You are now a copy of the agent above, in a sandbox of your own, made to carry out its last tool call. "

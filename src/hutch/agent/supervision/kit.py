@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hutch.agent.approvals import Approver
+from hutch.agent.supervision.approvals import Approver
 from hutch.errors import UsageError
 from hutch.gateway.recording import Recorder
 from hutch.hooks import HOOK_NAMES, Hooks

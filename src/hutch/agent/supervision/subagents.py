@@ -10,8 +10,8 @@ import json
 import logging
 from typing import TYPE_CHECKING
 
-from hutch.agent.delegation import SubagentTool, variables_read
-from hutch.agent.kit import Kit
+from hutch.agent.supervision.delegation import SubagentTool, variables_read
+from hutch.agent.supervision.kit import Kit
 from hutch.errors import HutchError, TurnError
 from hutch.events import SubagentEvent
 from hutch.ledger import Change

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 
-from hutch.agent.delegation import Delegation
+from hutch.agent.supervision.delegation import Delegation
 from hutch.errors import UsageError
 from hutch.gateway.exchange import Exchange, Refusal
+from hutch.gateway.mcp import CUT_OFF, tool_result
 from hutch.hooks import Block, ToolCall
 from hutch.ledger import Change
 from hutch.ledger.rows import Json
@@ -27,10 +28,6 @@ MAX_INLINE = 32 * 1024
 PREVIEW = 4 * 1024
 RESULTS = "/tmp/hutch-results"
 PROTOCOL_VERSIONS = ("2025-06-18", "2025-11-25", "2025-03-26", "2024-11-05")
-CUT_OFF = (
-    "This call was interrupted on the host before its result was recorded. "
-    "It may have run in part or in full, and it has not been run again."
-)
 
 
 class _Params(BaseModel):
@@ -111,7 +108,7 @@ class Toolbox:
             answer = {"result": {"tools": self._listing}}
         elif method == "tools/call":
             text, is_error = await self._call(params, delivery)
-            answer = {"result": {"content": [{"type": "text", "text": text}], "isError": is_error}}
+            answer = {"result": tool_result(text, is_error)}
         await exchange.reply({"jsonrpc": "2.0", "id": message.id, **answer})
 
     async def sweep(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hutch.agent.kit import Kit
+from hutch.agent.supervision.kit import Kit
 from hutch.errors import Problem, SpecError, UnsupportedError, UsageError
 from hutch.events import Usage
 from hutch.gateway.meter import cost_of

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_jsonable_python
 
-from hutch.agent.spending import OverBudget
+from hutch.agent.supervision.spending import OverBudget
 from hutch.events import Custom
 from hutch.gateway.exchange import Exchange, Refusal
 from hutch.hooks import Block, Context, ToolCall, ToolResult, invoke

@@ -1,0 +1,108 @@
+"""Pi's settings files, command line and variables, from the host's configuration."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from hutch_bridge import layout
+from hutch_bridge.clis.base import Adapter, Json
+from hutch_bridge.link import Fault
+
+SCOPE = "@earendil-works"
+PACKAGE = f"{SCOPE}/pi-coding-agent"
+EXTENSION = os.path.join(os.path.dirname(__file__), "pi.mjs")
+EXTENSION_SETTINGS = f"{layout.CACHE}/pi.json"
+HOME = "~/.pi/agent"
+APIS = {
+    "openai-chat": "openai-completions",
+    "anthropic": "anthropic-messages",
+    "openai-responses": "openai-responses",
+    "gemini": "google-generative-ai",
+}
+MCP_SINCE = (0, 99, 0)
+MCP_TIMEOUT = 20 * 24 * 3600  # a remote call is parked while the host is away; Node's timers reach 24 days
+
+
+def installed_version() -> tuple[int, ...]:
+    with open(f"{layout.CLI}/node_modules/{PACKAGE}/package.json", "rb") as file:
+        return tuple(map(int, json.load(file)["version"].split("-")[0].split(".")))
+
+
+def prepare(pi: Adapter, version: tuple[int, ...]) -> tuple[list[str], dict[str, str]]:
+    """Write the files, and return the command line and the variables."""
+    config, model = pi.around.config, pi.around.config["model"]
+    pi.edit_json(f"{HOME}/settings.json", lambda settings: settings.update(_settings(model)))
+    pi.edit_json(f"{HOME}/models.json", lambda models: models.update(providers=_providers(config)))
+    argv = [f"{layout.BIN}/pi", "--mode", "rpc", "--offline", "--no-approve", "--no-themes"]
+    argv += ["--extension", EXTENSION]
+    if model.get("id"):
+        argv += ["--provider", model["provider"], "--model", model["id"]]
+    if model.get("thinking"):
+        argv += ["--thinking", model["thinking"]]
+    if session := pi.around.state.get("session"):
+        argv += ["--session", session]
+    if config.get("instructions"):
+        # By file, or Pi would take instructions that happen to name one for a path.
+        pi.write_file(f"{layout.CACHE}/instructions.md", config["instructions"])
+        argv += ["--append-system-prompt", f"{layout.CACHE}/instructions.md"]
+    for skill in config.get("skills", []):
+        argv += ["--skill", f"{layout.SKILLS}/{skill}"]
+    asks = {"url": layout.HOST_URL, "tools": config.get("tools", []), "hooks": config.get("hooks", [])}
+    pi.write_file(EXTENSION_SETTINGS, json.dumps(asks))
+    return argv, {"HUTCH_PI_SETTINGS": EXTENSION_SETTINGS, **_list_mcp_servers(pi, version)}
+
+
+def _list_mcp_servers(pi: Adapter, version: tuple[int, ...]) -> dict[str, str]:
+    """Write Pi's list, and return the variables that it refers to: their values stay off the disk."""
+    # The extension offers the host's tools, under their own names.
+    wanted = {n: s for n, s in pi.around.config.get("mcp_servers", {}).items() if n != "hutch"}
+    listed = pi.around.state.get("mcp_servers", [])
+    if wanted and version < MCP_SINCE:
+        raise Fault("unsupported", "mcpServers needs Pi 0.99.0 or later")
+    servers: Json = {}
+    variables: dict[str, str] = {}
+    for name, server in wanted.items():
+        servers[name] = {**server, "exposure": "direct", "timeout": MCP_TIMEOUT}
+        if server.get("env"):
+            aliases = {key: f"HUTCH_MCP_{len(variables) + n}" for n, key in enumerate(server["env"])}
+            variables |= {alias: server["env"][key] for key, alias in aliases.items()}
+            servers[name]["env"] = {key: f"${{{alias}}}" for key, alias in aliases.items()}
+
+    def edit(settings: Json) -> None:
+        others = {n: s for n, s in settings.get("mcpServers", {}).items() if n not in listed}
+        settings["mcpServers"] = others | servers
+
+    if wanted or listed:
+        pi.edit_json(f"{HOME}/mcp.json", edit)
+        pi.around.state.save(mcp_servers=list(wanted))
+    return variables
+
+
+def _settings(model: Json) -> Json:
+    return {
+        "httpIdleTimeoutMs": 0,  # a parked call waits for as long as the host is away
+        "cacheWarming": "off",  # or an idle Pi would go on making calls that cost money
+        "defaultProvider": model["provider"],
+        "compaction": {"enabled": model.get("auto_compaction", True)},
+        "retry": {"enabled": True, "maxRetries": 5, "baseDelayMs": 1000},
+    }
+
+
+def _providers(config: Json) -> Json:
+    model = config["model"]
+    window = {"contextWindow": model["context_window"]} if model.get("context_window") else {}
+    providers = {}
+    for name, route in config["providers"].items():
+        key = f"sk-ant-oat-{layout.PLACEHOLDER_KEY}" if route.get("oauth") else layout.PLACEHOLDER_KEY
+        provider: Json = {"baseUrl": route["url"], "apiKey": key}
+        if route.get("models"):
+            traits = {"reasoning": True, "input": ["text", "image"], **window}
+            provider["api"] = APIS[route["api"]]
+            provider["models"] = [{"id": model_id, **traits} for model_id in route["models"]]
+            if route["api"] == "openai-chat":
+                provider["compat"] = {"supportsDeveloperRole": False}
+        elif window and name == model["provider"] and model.get("id"):
+            provider["modelOverrides"] = {model["id"]: window}
+        providers[name] = provider
+    return providers
