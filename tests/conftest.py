@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from hutch import Agent
-from hutch.spec.providers import KEY_VARIABLES
+from hutch.spec.providers import KEY_VARIABLES, URL_VARIABLES
 from hutch.testing import ScriptedModel
 from postgres_server import postgres_server
 from rig import KEY, docker, spec_for
@@ -35,7 +35,8 @@ def clear_away(home):
 def isolated(tmp_path_factory):
     """No key of the machine's is within a test's reach, and neither is the user's own ledger."""
     home = tmp_path_factory.mktemp("shared-home")
-    for name in (*KEY_VARIABLES, "HUTCH_LEDGER", "HUTCH_DRIVER", "HUTCH_REGISTRY", "HUTCH_TOKEN"):
+    own = ("HUTCH_LEDGER", "HUTCH_DRIVER", "HUTCH_REGISTRY", "HUTCH_TOKEN")
+    for name in (*KEY_VARIABLES, *URL_VARIABLES.values(), *own):
         os.environ.pop(name, None)
     os.environ.update(HUTCH_HOME=str(home), TEST_MODEL_KEY=KEY)
     yield

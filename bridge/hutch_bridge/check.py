@@ -22,7 +22,7 @@ from hutch_bridge.place import Place
 from hutch_bridge.requests import Requests
 from hutch_bridge.runs import START_TIMEOUT
 from hutch_bridge.state import State
-from hutch_bridge.workspace import remember_image
+from hutch_bridge.workspace import FOLDER, is_within_workspace, remember_image
 
 # A working directory or a home may be any folder, even "/". One that holds any of these is not handed over.
 KEPT_BY_ROOT = ("/bin", "/dev", "/etc", "/tmp", "/usr/bin", "/usr/sbin", layout.ROOT, layout.STATE)
@@ -31,9 +31,9 @@ KEPT_BY_ROOT = ("/bin", "/dev", "/etc", "/tmp", "/usr/bin", "/usr/sbin", layout.
 async def check(config: dict[str, str]) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, processes.reap)
     place = Place(config["workdir"], config["user"], {})
-    for folder in {"/workspace", place.workdir, place.user.home, layout.CACHE}:
+    for folder in {FOLDER, place.workdir, place.user.home, layout.CACHE}:
         os.makedirs(folder, exist_ok=True)
-        if place.user.uid != 0 and not any(Path(kept).is_relative_to(folder) for kept in KEPT_BY_ROOT):
+        if place.user.uid != 0 and not _holds_any(folder, *KEPT_BY_ROOT):
             owner = f"{place.user.uid}:{place.user.gid}"
             subprocess.run(["chown", "-hR", "--from=0", owner, folder], check=True)
     os.makedirs(layout.STATE, mode=0o700, exist_ok=True)
@@ -46,7 +46,12 @@ async def check(config: dict[str, str]) -> None:
         )
         await asyncio.wait_for(adapter(around).try_out(), START_TIMEOUT)
     print(f"{adapter.facts.title} starts and answers.")
-    remember_image()
+    is_systems = _holds_any(place.workdir, place.user.home, *KEPT_BY_ROOT)
+    remember_image(FOLDER if is_systems or is_within_workspace(place.workdir) else place.workdir)
+
+
+def _holds_any(folder: str, *places: str) -> bool:
+    return any(Path(place).is_relative_to(folder) for place in places)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hutch import Agent
 from hutch.agent import housekeeping, work
 from hutch.agent.work import ConflictError, FileChange, WorkspaceError, summarize
-from hutch.errors import SandboxError, UsageError
+from hutch.errors import SandboxError, SpecError, UsageError
 from hutch.workspace import tracking
 from rig import container_of, docker
 from trees import TREES, Link, Program, git, sh, tree, write
@@ -151,6 +151,15 @@ async def test_with_no_workspace_the_diff_is_against_the_start(load, tmp_path):
         await agent.apply()
     await agent.apply(tmp_path / "out")
     assert tree(tmp_path / "out") == {"new.txt": b"new\n"}
+
+
+async def test_work_in_a_working_directory_elsewhere_is_not_lost(load, repo):
+    with pytest.raises(SpecError, match="must be in /workspace"):
+        await load(repo, workdir="/app")
+    agent = await load(workdir="/app", postCreate=[{"name": "Seed", "run": "echo one > seed.txt"}])
+    await sh(agent, "echo two >> seed.txt")
+    await agent.close()
+    assert summarize(await agent.diff()) == [FileChange("seed.txt", "modified", 1)]
 
 
 async def test_any_changes_applied_make_a_plain_folder_equal_to_the_sandbox(load, tmp_path):

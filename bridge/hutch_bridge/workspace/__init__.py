@@ -14,6 +14,7 @@ from hutch_bridge.workspace.baseline import Baseline, parent, read
 
 FOLDER = "/workspace"
 STORE = f"{layout.STATE}/workspace"
+FOLLOWED = f"{layout.STATE}/followed"  # a link to the folder that holds the work
 
 # A change is this, and then its path, its old content and its new: their three sizes, and git's two modes.
 HEADER = struct.Struct("!HQQII")
@@ -22,13 +23,24 @@ TOO_LARGE = 3
 NO_BASELINE = 4
 
 
-def remember_image() -> None:
+def is_within_workspace(folder: str) -> bool:
+    return f"{os.path.normpath(folder)}/".startswith(f"{FOLDER}/")
+
+
+def remember_image(folder: str) -> None:
     """Take the baseline for sandboxes that have no workspace. The build does it, so a load need not."""
-    Baseline(os.fsencode(FOLDER), STORE).take_all()
+    if os.path.islink(FOLLOWED):
+        os.unlink(FOLLOWED)
+    os.symlink(folder, FOLLOWED)
+    _baseline().take_all()
+
+
+def _baseline() -> Baseline:
+    return Baseline(os.fsencode(os.readlink(FOLLOWED) if os.path.islink(FOLLOWED) else FOLDER), STORE)
 
 
 def main() -> None:
-    action, baseline = sys.argv[1], Baseline(os.fsencode(FOLDER), STORE)
+    action, baseline = sys.argv[1], _baseline()
     if action == "make-way":
         _make_way(baseline.root + b"/", *_lists())
     elif action == "take":

@@ -23,10 +23,10 @@ def names_a_spec(name: str) -> bool:
     return name in NAMES or os.path.isfile(name)
 
 
-def find_spec(name: str) -> SpecSource:
+def find_spec(name: str, model: str | None = None) -> SpecSource:
     """A CLI's name wins over a file, which the current folder's repository could have put there."""
     if name in NAMES:
-        return starter_spec(name)
+        return starter_spec(name, model)
     if not os.path.exists(name):
         raise UsageError(
             f"there is no spec file {name!r}; `hutch init` writes one, or name a CLI: {', '.join(NAMES)}"

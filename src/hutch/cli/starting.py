@@ -62,12 +62,12 @@ class Started:
 
 async def load(name: str, args: Namespace) -> Started:
     """A new sandbox, or the one with the key."""
-    spec: SpecSource = find_spec(name)
+    spec: SpecSource = find_spec(name, args.model)
     if args.key is None and args.takeover:
         raise UsageError("--takeover needs --key, as a new sandbox has no owner")
     if args.allow or args.model or args.total_budget:
         early = {"model": args.model} if args.model else {}  # the spec may not be whole without it
-        spec = _amended((await in_thread(lambda: check(find_spec(name), None, early))).spec.to_dict(), args)
+        spec = _amended((await in_thread(lambda: check(spec, None, early))).spec.to_dict(), args)
     with Steps() as steps:
         options = {"rebuild": args.rebuild, "workspace": args.workspace, "on_progress": steps}
         if args.key is None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -15,7 +15,16 @@ from hutch import envfile
 from hutch.errors import Problem, SpecError
 from hutch.spec import variables
 from hutch.spec.model import AgentSpec, Api, McpServer
-from hutch.spec.providers import BEARER_VARIABLES, KEY_VARIABLES, OAUTH_VARIABLES, PROVIDERS, maker_of
+from hutch.spec.providers import (
+    BEARER_VARIABLES,
+    KEY_VARIABLES,
+    MODEL_FAMILIES,
+    OAUTH_VARIABLES,
+    PROVIDERS,
+    URL_VARIABLES,
+    issuer_of,
+    maker_of,
+)
 from hutch.spec.reading import json_path
 from hutch.spec.remotes import without_credentials
 from hutch.spec.values import check_http_url
@@ -24,6 +33,14 @@ from hutch_bridge.clis import find_adapter
 CUSTOM = "custom"
 # A shorter key is a stand-in such as "x", and may well occur in other values by chance.
 SHORTEST_SECRET = 8
+
+# What the gateway adds to a base itself, and a user may have pasted along with it.
+_ENDINGS: dict[Api, str] = {
+    "anthropic": r"/v1(/messages)?$",
+    "openai-chat": r"/chat/completions$",
+    "openai-responses": r"/responses$",
+    "gemini": r"/v1beta(/models)?$",
+}
 
 
 @dataclass(frozen=True)
@@ -97,6 +114,8 @@ def resolve(spec: AgentSpec, host: Mapping[str, str]) -> Access:
     if spec.base_url:
         provider = provider or CUSTOM
         url = expand.url(spec.base_url, "baseUrl")
+        if re.search("[?#]", url):
+            expand.complain("cannot hold a query, as the API's paths are added to its end", "baseUrl")
         routes.pop(provider, None)
         provider, route = _own_endpoint(spec, provider, url, own_key, keys)
         routes[provider] = route
@@ -108,6 +127,8 @@ def resolve(spec: AgentSpec, host: Mapping[str, str]) -> Access:
         routes = {provider: routes[provider], **others}
     if obstacle := _obstacle(spec, provider, routes):
         expand.complain(*obstacle)
+    for mix_up in _mix_ups(spec, provider, routes):
+        expand.complain(*mix_up)
 
     servers = spec.mcp_servers.items()
     mcp_routes = {name: _mcp_route(name, s.url, s.headers, expand) for name, s in servers if s.url}
@@ -196,7 +217,10 @@ def _usual_route(provider: str, keys: Mapping[str, str]) -> Route | None:
 def _choose_provider(spec: AgentSpec, keyed: list[str]) -> str | None:
     if spec.provider:
         return spec.provider
-    likely = [maker_of(spec.model or ""), find_adapter(spec.cli).facts.provider]
+    maker = maker_of(spec.model or "")
+    if maker and not spec.base_url and all(name in MODEL_FAMILIES for name in keyed):
+        return maker
+    likely = [maker, find_adapter(spec.cli).facts.provider]
     if found := next((name for name in likely if name in keyed), None):
         return found
     if len({PROVIDERS[name].variables[-1] for name in keyed}) == 1:
@@ -212,12 +236,27 @@ def _own_endpoint(
     api = spec.api or cast(Api, next(api for api in (*known, *speaks) if api in speaks))
     usual = (_usual_route(provider, keys) if provider in PROVIDERS and not own_key else None) or Route({})
     catalogued = api == next(iter(known), None)
-    bases = dict.fromkeys([api] if not catalogued else known, url.rstrip("/"))
+    bases = dict.fromkeys([api] if not catalogued else known, re.sub(_ENDINGS[api], "", url.rstrip("/")))
     if catalogued and api == "openai-chat" and "anthropic" in known:
         bases["anthropic"] = bases[api].removesuffix("/v1")
     # Under a built-in name, a CLI would apply that provider's own protocol and sign-in.
     name = provider if catalogued or provider not in PROVIDERS else CUSTOM
     return name, Route(bases, own_key or usual.key, usual.bearer, usual.oauth, catalogued)
+
+
+def _mix_ups(spec: AgentSpec, provider: str | None, routes: Mapping[str, Route]) -> Iterator[tuple[str, ...]]:
+    """Slips that would send a key to a provider that did not issue it, or send a name in its place."""
+    templates = {("env", name): template for name, template in spec.env.items() if name in KEY_VARIABLES}
+    for path, template in [*templates.items(), (("apiKey",), spec.api_key or "")]:
+        if named := re.fullmatch(r"\$?([A-Z][A-Z0-9_]*_(KEY|TOKEN))", template):
+            yield f'is a variable\'s name; write "${{{named[1]}}}" for its value', *path
+    if spec.base_url or not provider or provider not in routes:
+        return
+    if (variable := URL_VARIABLES.get(provider, "")) in spec.env:
+        yield f'would not keep the key from going to {provider}; move it to "baseUrl"', "env", variable
+    elif (issuer := issuer_of(routes[provider].key or "")) not in (None, provider):
+        place = "apiKey" if spec.api_key else "env"
+        yield f'the key for {provider} looks like {issuer}\'s; change the key, or "provider"', place
 
 
 def _obstacle(spec: AgentSpec, provider: str | None, routes: Mapping[str, Route]) -> tuple[str, str] | None:
@@ -235,7 +274,7 @@ def _obstacle(spec: AgentSpec, provider: str | None, routes: Mapping[str, Route]
             nearest = "".join(
                 f'did you mean "{n}"? ' for n in difflib.get_close_matches(provider, PROVIDERS, 1)
             )
-            return f'{provider!r} is unknown; {nearest}For a server of your own, add "baseUrl"', "provider"
+            return f'{provider!r} is unknown; {nearest}a server of your own needs "baseUrl"', "provider"
         if not PROVIDERS[provider].bases:
             advice = 'add "baseUrl" and "api" for an endpoint of its that takes a plain key'
             return f"{provider} has no one address that takes a plain key; {advice}", "provider"
@@ -243,7 +282,8 @@ def _obstacle(spec: AgentSpec, provider: str | None, routes: Mapping[str, Route]
             name = PROVIDERS[provider].variables[0]
             if name in spec.env:
                 return f"{name} is empty, and {provider} needs a key", "env"
-            return f'{provider} needs a key; add "{name}": "${{{name}}}"', "env"
+            model = f" for {spec.model}" if spec.model else ""
+            return f'{provider} needs a key{model}; add "{name}": "${{{name}}}"', "env"
     route = routes[provider]
     if not set(route.bases) & set(facts.apis):
         wanted = " or ".join(facts.apis)

@@ -17,9 +17,11 @@ from hutch.spec.access import Access, resolve
 from hutch.spec.dependencies import Dependency, gather
 from hutch.spec.model import MAX_STEPS, AgentSpec
 from hutch.spec.reading import SpecSource, json_path, read_json, validate_spec
+from hutch.spec.secrets import KeyWatch
 from hutch.spec.values import is_url
 from hutch_bridge.clis import find_adapter
 from hutch_bridge.clis.narrator import HOST_TOOLS as HOST_TOOLS
+from hutch_bridge.workspace import FOLDER, is_within_workspace
 
 MODEL_KEYS = {"provider", "model", "baseUrl", "api", "apiKey", "env"}
 # The capability that a CLI needs for each of these keys to have an effect.
@@ -75,6 +77,7 @@ def check(
     except SpecError as error:
         problems += error.problems
     problems += [*cli_problems(spec), *_skill_problems(spec), *_other_problems(spec, dependencies)]
+    problems += _key_problems(spec, access) if access else []
     if problems or not access:
         raise SpecError(problems, name)
     return Checked(spec, dependencies, access, given)
@@ -141,12 +144,22 @@ def _skill_problems(spec: AgentSpec) -> Iterator[Problem]:
         seen.add(name)
 
 
+def _key_problems(spec: AgentSpec, access: Access) -> Iterator[Problem]:
+    keys = KeyWatch(route.key for route in access.routes.values())
+    for inside, path in spec.files.items():
+        if holder := keys.first_holder([Path(path), *Path(path).rglob("*")]):
+            reason = f"{holder} holds the model key, which must not enter the sandbox; copy a file without it"
+            yield Problem(json_path("files", inside), reason)
+
+
 def _other_problems(spec: AgentSpec, dependencies: list[Dependency]) -> Iterator[Problem]:
     for inside, path in spec.files.items():
         if not os.path.exists(path):
             yield Problem(json_path("files", inside), f"{path} does not exist")
     if spec.workspace and not is_url(spec.workspace) and not os.path.isdir(spec.workspace):
         yield Problem("$.workspace", f"{spec.workspace} is not a folder")
+    if spec.workspace and not is_within_workspace(spec.workdir):
+        yield Problem("$.workdir", f"must be in {FOLDER}, as the workspace is copied there")
     for label in spec.metadata:
         if label.startswith("hutch."):
             yield Problem(json_path("metadata", label), "labels that start with hutch. are hutch's own")

@@ -104,7 +104,17 @@ PROVIDERS: dict[str, Provider] = {
 
 KEY_VARIABLES = frozenset(name for provider in PROVIDERS.values() for name in provider.variables)
 
-_MODEL_FAMILIES = {
+# Where each maker's own SDK looks for another address.
+URL_VARIABLES = {
+    "anthropic": "ANTHROPIC_BASE_URL",
+    "openai": "OPENAI_BASE_URL",
+    "google": "GOOGLE_GEMINI_BASE_URL",
+}
+
+_KEY_PREFIXES = {"anthropic": "sk-ant-", "openrouter": "sk-or-", "openai": "sk-proj-", "google": "AIza"}
+
+# These providers serve no other's family.
+MODEL_FAMILIES = {
     "anthropic": r"claude|opus|sonnet|haiku",
     "openai": r"gpt-(?!oss)|o\d|codex",
     "google": r"gemini",
@@ -116,4 +126,9 @@ _MODEL_FAMILIES = {
 
 def maker_of(model: str) -> str | None:
     """The provider whose own model this is, going by its name."""
-    return next((name for name, pattern in _MODEL_FAMILIES.items() if re.match(pattern, model)), None)
+    return next((name for name, pattern in MODEL_FAMILIES.items() if re.match(pattern, model)), None)
+
+
+def issuer_of(key: str) -> str | None:
+    """The provider whose key this is, if its start tells."""
+    return next((name for name, prefix in _KEY_PREFIXES.items() if key.startswith(prefix)), None)

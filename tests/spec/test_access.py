@@ -1,0 +1,71 @@
+"""Which provider a spec reaches, at what address, and with which key."""
+
+import pytest
+
+from hutch import SpecError
+from hutch.spec.checking import check
+from hutch.spec.starter import starter_spec
+from rig import KEY
+
+SERVER = "http://example.com"
+OPENAI, ANTHROPIC = {"OPENAI_API_KEY": KEY}, {"ANTHROPIC_API_KEY": KEY}
+
+
+def access(**keys):
+    return check({"name": "test", "cli": "pi", **keys}).access
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"env": OPENAI, "model": "claude-sonnet-4-5"}, "anthropic needs a key for claude-sonnet-4-5"),
+        ({"env": {"OPENAI_API_KEY": f"sk-ant-{KEY}"}}, "the key for openai looks like anthropic's"),
+        ({"env": {"OPENAI_API_KEY": "$OPENAI_API_KEY"}}, 'write "${OPENAI_API_KEY}"'),
+        ({"provider": "openai", "apiKey": "MY_KEY"}, 'write "${MY_KEY}"'),
+        ({"env": {**ANTHROPIC, "ANTHROPIC_BASE_URL": SERVER}}, 'move it to "baseUrl"'),
+        ({"baseUrl": f"{SERVER}/v1?version=1", "model": "m"}, "cannot hold a query"),
+        ({"provider": "ollama", "model": "m"}, 'a server of your own needs "baseUrl"'),
+    ],
+)
+def test_a_mix_up_is_named_before_any_key_is_sent(keys, said):
+    with pytest.raises(SpecError) as refusal:
+        access(**keys)
+    assert said in str(refusal.value)
+    assert KEY not in str(refusal.value)
+
+
+def test_a_reseller_or_a_server_of_ones_own_may_serve_any_makers_model():
+    assert access(env={"OPENCODE_API_KEY": KEY}, model="claude-sonnet-4-5").provider == "opencode"
+    assert access(env=OPENAI, model="claude-sonnet-4-5", baseUrl=SERVER).provider == "openai"
+
+
+@pytest.mark.parametrize(
+    ("api", "written", "kept"),
+    [
+        ("anthropic", "/", ""),
+        ("anthropic", "/v1/", ""),
+        ("anthropic", "/proxy/v1/messages", "/proxy"),
+        ("openai-chat", "/v1/", "/v1"),
+        ("openai-chat", "/v1/chat/completions", "/v1"),
+        ("openai-responses", "/v1/responses", "/v1"),
+        ("gemini", "/v1beta", ""),
+    ],
+)
+def test_no_part_of_a_path_is_doubled(api, written, kept):
+    [route] = access(baseUrl=SERVER + written, api=api, model="m").routes.values()
+    assert (route.bases, route.key) == ({api: SERVER + kept}, None)
+
+
+def test_a_file_that_holds_the_key_is_not_copied_in(tmp_path):
+    (tmp_path / ".env").write_text(f"OPENAI_API_KEY={KEY}\n")
+    for source in (tmp_path, tmp_path / ".env"):
+        with pytest.raises(SpecError, match=r"\.env holds the model key"):
+            access(env=OPENAI, files={"settings": source})
+
+
+def test_a_clis_name_takes_the_key_for_the_model_and_the_address_for_the_key(monkeypatch):
+    for name, value in {**OPENAI, **ANTHROPIC, "ANTHROPIC_BASE_URL": SERVER}.items():
+        monkeypatch.setenv(name, value)
+    assert check(starter_spec("pi")).access.routes["anthropic"].bases == {"anthropic": SERVER}
+    assert check(starter_spec("pi", "gpt-5")).access.provider == "openai"
+    assert "baseUrl" not in starter_spec("pi", "gpt-5")
