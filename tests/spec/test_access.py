@@ -45,13 +45,15 @@ def test_a_reseller_or_a_server_of_ones_own_may_serve_any_makers_model():
         ("anthropic", "/", ""),
         ("anthropic", "/v1/", ""),
         ("anthropic", "/proxy/v1/messages", "/proxy"),
+        ("openai-chat", "", ""),
+        ("openai-chat", ":11434/", ":11434/v1"),
         ("openai-chat", "/v1/", "/v1"),
         ("openai-chat", "/v1/chat/completions", "/v1"),
         ("openai-responses", "/v1/responses", "/v1"),
         ("gemini", "/v1beta", ""),
     ],
 )
-def test_no_part_of_a_path_is_doubled(api, written, kept):
+def test_a_base_url_may_be_written_with_or_without_its_ending(api, written, kept):
     [route] = access(baseUrl=SERVER + written, api=api, model="m").routes.values()
     assert (route.bases, route.key) == ({api: SERVER + kept}, None)
 

@@ -236,12 +236,20 @@ def _own_endpoint(
     api = spec.api or cast(Api, next(api for api in (*known, *speaks) if api in speaks))
     usual = (_usual_route(provider, keys) if provider in PROVIDERS and not own_key else None) or Route({})
     catalogued = api == next(iter(known), None)
-    bases = dict.fromkeys([api] if not catalogued else known, re.sub(_ENDINGS[api], "", url.rstrip("/")))
+    bases = dict.fromkeys([api] if not catalogued else known, _base(url, api))
     if catalogued and api == "openai-chat" and "anthropic" in known:
         bases["anthropic"] = bases[api].removesuffix("/v1")
     # Under a built-in name, a CLI would apply that provider's own protocol and sign-in.
     name = provider if catalogued or provider not in PROVIDERS else CUSTOM
     return name, Route(bases, own_key or usual.key, usual.bearer, usual.oauth, catalogued)
+
+
+def _base(url: str, api: Api) -> str:
+    url = url.rstrip("/")
+    # A bare port is a local server's, such as Ollama's or vLLM's. Some hosted services have no /v1.
+    if api.startswith("openai") and re.fullmatch(r"\w+://[^/]+:\d+", url):
+        return f"{url}/v1"
+    return re.sub(_ENDINGS[api], "", url)
 
 
 def _mix_ups(spec: AgentSpec, provider: str | None, routes: Mapping[str, Route]) -> Iterator[tuple[str, ...]]:
