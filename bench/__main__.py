@@ -18,6 +18,7 @@ from bench.harness.stopwatch import Stopwatch
 
 FOLDER = Path(__file__).parent
 FIRST = ["load", "pool", "command", "build", "exec", "files", "turn", "fleet"]
+ON_REQUEST = ["cluster"]
 # Long enough for a first run, which builds the peers' images.
 SECTION_TIMEOUT = 900
 LINE = "{:<56} {:>14}  {:<44} {:>7}  {:<16} {}"
@@ -76,7 +77,7 @@ async def main() -> str | None:
     print(machine, end="\n\n")
     show(COLUMNS)
     outcomes = {}
-    for name in options.names or sections():
+    for name in options.names or [name for name in sections() if name not in ON_REQUEST]:
         outcomes[name] = await run_section(name, options.quick)
         if options.write:
             report.write(outcomes, machine, sections())

@@ -21,6 +21,8 @@ class Settings:
     ledger: str = field(default="", repr=False)  # a PostgreSQL URL; otherwise SQLite, in the state folder
     driver: str = "docker"
     registry: str = ""
+    volume_size: str = "10Gi"  # of a sandbox or a checkpoint, on a cluster
+    storage_class: str = ""
     allow: list[str] = field(default_factory=list)
 
 

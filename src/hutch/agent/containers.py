@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tenacity import AsyncRetrying, RetryCallState, wait_exponential
 
-from hutch.drivers import Driver
+from hutch.drivers import Driver, Refusal
 from hutch.errors import EngineError, EngineUnreachableError, NotFoundError, SandboxError
 from hutch.images import bundles, marks
 from hutch.ledger import Ledger, SandboxRow
@@ -60,6 +60,8 @@ class Approach:
         if isinstance(error, EngineUnreachableError):
             self.cause, self._starts, self._refused_since = "the engine restarted", 0, waited
             return waited < self.patience
+        if isinstance(error, Refusal):
+            return False
         if not isinstance(error, EngineError | LinkLost) or self._starts >= MAX_STARTS:
             return False
         if "paused" in str(error):

@@ -5,7 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import IO, Protocol
+
+from hutch.errors import EngineError, UsageError
+from hutch.settings import load_settings
+
+
+class Refusal(EngineError):
+    """Trying again would not help."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,10 @@ class Driver(Protocol):
     A call that makes something finishes even if it is cancelled, so that its caller can clear up.
     """
 
+    @property
+    def registry(self) -> str | None:
+        """Where its snapshots are pushed to, if it cannot build them."""
+
     async def describe(self) -> str:
         """The engine's version and address, for people."""
 
@@ -101,7 +113,16 @@ class Driver(Protocol):
 
 
 def open_driver() -> Driver:
-    """The driver for the engine that `docker` would use. Nothing is contacted until it is needed."""
+    """For the engine that `docker` would use, or the cluster that `kubectl` would. It contacts neither."""
+    name = load_settings().driver
+    if name == "kubernetes":
+        if not all(map(find_spec, ("kubernetes", "websockets"))):
+            raise UsageError("the Kubernetes driver needs its extra: pip install 'hutch[kubernetes]'")
+        from hutch.drivers.kubernetes import driver
+
+        return driver.shared_driver()
+    if name != "docker":
+        raise UsageError(f"the driver is docker or kubernetes, not {name!r}")
     from hutch.drivers.docker import shared_driver
 
     return shared_driver()

@@ -44,6 +44,8 @@ def _driver_for(*_: object) -> DockerDriver:
 
 
 class DockerDriver:
+    registry = None
+
     def __init__(self) -> None:
         self._options = client_options()
         self.endpoint: str = self._options["base_url"]
@@ -181,11 +183,7 @@ class DockerDriver:
         def pull(auth: dict[str, str] | None) -> None:
             repository, tag = parse_repository_tag(name)
             try:
-                for line in self._api.pull(repository, tag or "latest", True, auth, decode=True):
-                    if "error" in line:
-                        raise EngineError(line["error"])
-                    if not line.get("progressDetail"):
-                        output(f"{line.get('id', '')} {line.get('status', '')}\n".lstrip().encode())
+                _relay(self._api.pull(repository, tag or "latest", True, auth, decode=True), output)
             except APIError as error:
                 raise EngineError(error.explanation) from None
 
@@ -200,6 +198,13 @@ class DockerDriver:
                     raise EngineError(f"{error} (Docker's credential helper failed: {helper})") from None
 
         await self._ask(pull_even_without_credentials)
+
+    async def push(self, image: str, reference: str, output: Callable[[bytes], None]) -> None:
+        try:
+            await self._do(lambda: self._api.tag(image, *parse_repository_tag(reference)))
+            await self._ask(lambda: _relay(self._api.push(reference, stream=True, decode=True), output))
+        finally:
+            await self.remove_image(reference)
 
     async def remove_image(self, name: str, *, even_if_used: bool = False) -> bool:
         def remove() -> bool:
@@ -304,6 +309,14 @@ class DockerDriver:
                 f"no Docker engine answers at {self.endpoint} ({cause}). "
                 "Start Docker, or choose another engine with `docker context use` or DOCKER_HOST."
             ) from None
+
+
+def _relay(news: Iterator[dict[str, Any]], output: Callable[[bytes], None]) -> None:
+    for line in news:
+        if "error" in line:
+            raise EngineError(line["error"])
+        if "status" in line and not line.get("progressDetail"):
+            output(f"{line.get('id', '')} {line['status']}\n".lstrip().encode())
 
 
 def _image(found: dict[str, Any]) -> Image:

@@ -83,6 +83,10 @@ async def build(
     driver: Driver, checked: Checked, *, rebuild: bool = False, on_progress: OnProgress | None = None
 ) -> Snapshot:
     """The spec's snapshot. If a step fails or the call is cancelled, the layers before it stay cached."""
+    if driver.registry:
+        from hutch.images.publish import find_pushed
+
+        return await find_pushed(driver.registry, checked, rebuild=rebuild)
     spec, tell = checked.spec, on_progress or (lambda _: None)
     base = await _base(driver, base_image(spec), on_progress)
     _refuse_volumes(base, spec.workdir)
