@@ -49,6 +49,8 @@ async def _settings() -> Finding:
 
 async def _base_image() -> Finding:
     name = load_settings().base_image
+    if registry := open_driver().registry:
+        return "ok", f"{name}, for specs that `hutch build --push` has sent to {registry}"
     try:
         found = await open_driver().image(name)
     except EngineUnreachableError:

@@ -11,18 +11,23 @@ from hutch.cli.progress import Steps
 from hutch.cli.screen import err, heading, out
 from hutch.cli.specs import find_spec
 from hutch.cli.wording import ago, size
-from hutch.drivers import open_driver
+from hutch.drivers.docker import shared_driver
 from hutch.images.build import build as build_snapshot
+from hutch.images.publish import push
+from hutch.images.registry import configured_repository
 from hutch.spec.checking import check
 from hutch.threads import in_thread
 
 
-@takes(SPEC, REBUILD, JSON)
+@takes(SPEC, REBUILD, flag("--push", help="send it to HUTCH_REGISTRY, for a cluster"), JSON)
 async def build(args: Namespace) -> None:
     """Build the layers that are not cached, and print the snapshot's tag. `run` does this when it must."""
     checked = await in_thread(lambda: check(find_spec(args.spec)))
+    engine, repository = shared_driver(), configured_repository() if args.push else None
     with Steps(list_cached=True) as steps:
-        snapshot = await build_snapshot(open_driver(), checked, rebuild=args.rebuild, on_progress=steps)
+        snapshot = await build_snapshot(engine, checked, rebuild=args.rebuild, on_progress=steps)
+        if repository:
+            snapshot = await push(engine, repository, checked, snapshot, steps)
     if args.json:
         out.json(asdict(snapshot))
     else:

@@ -1,0 +1,107 @@
+"""The first process of a Kubernetes Pod: it waits for the network to close, readies the volume, and is init.
+
+It runs from the image, which no agent has touched. Nothing from the volume runs until the network is closed.
+"""
+
+from __future__ import annotations
+
+import _socket
+import os
+import signal
+import sys
+import time
+
+from hutch_bridge import layout
+
+SEED = f"{layout.ROOT}/seed.tar"  # the kept folders as the image has them, which the volume's mounts hide
+READY = f"{layout.ROOT}/ready"
+OWN = "/var/lib/hutch-volume"
+ADDED = "added"  # in OWN: files that are laid over the image at each start
+NETWORK_OPEN = 78
+# A lost packet must not pass for a closed network.
+ATTEMPTS = 3
+ATTEMPT_TIMEOUT = 0.1
+
+
+def main() -> None:
+    action, *arguments = sys.argv[1:]
+    if action == "pack":
+        _pack(*arguments)
+    elif action == "reach":
+        sys.exit(0 if _wait_for_network(True, float(arguments[0])) else 1)
+    else:
+        patience, *command = arguments
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        if action == "boot-isolated" and not _wait_for_network(False, float(patience)):
+            sys.exit(NETWORK_OPEN)
+        _ready_volume()
+        _be_init(command)
+
+
+def _pack(user: str, workdir: str) -> None:
+    """Make the seed, and print the folders that a volume must keep."""
+    import json
+
+    from hutch_bridge.users import find_user
+    from hutch_bridge.workspace import FOLDER
+
+    wanted = {os.path.realpath(path) for path in (FOLDER, workdir, find_user(user).home, layout.STATE)}
+    for folder in wanted:
+        # A kept folder is the agent's to change, and so must hold nothing that this program runs on.
+        for needed in (layout.ROOT, "/etc", "/usr/lib", os.path.realpath(sys.executable)):
+            if _holds(folder, needed):
+                sys.exit(f'{folder} cannot be on a volume, as it holds {needed}; change "workdir" or "user"')
+    folders = sorted(f for f in wanted if not any(_holds(other, f) for other in wanted - {f}))
+    _run("tar", "--numeric-owner", "-cf", SEED, "-C", "/", *(f".{folder}" for folder in folders))
+    print(json.dumps(folders))
+
+
+def _holds(folder: str, path: str) -> bool:
+    return os.path.commonpath([folder, path]) == folder
+
+
+def _wait_for_network(is_open: bool, patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while any(_reaches_api() for _ in range(ATTEMPTS)) != is_open:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _reaches_api() -> bool:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ["KUBERNETES_SERVICE_PORT"])
+    probe = _socket.socket(_socket.AF_INET6 if ":" in host else _socket.AF_INET)
+    probe.settimeout(ATTEMPT_TIMEOUT)
+    try:
+        return probe.connect_ex((host, port)) == 0
+    finally:
+        probe.close()
+
+
+def _ready_volume() -> None:
+    os.chmod(OWN, 0o700)
+    if not os.path.exists(f"{OWN}/seeded"):
+        _run("tar", "--numeric-owner", "-xpf", SEED, "-C", "/")
+        open(f"{OWN}/seeded", "w").close()
+    if os.path.isdir(f"{OWN}/{ADDED}"):
+        _run("cp", "-RT", f"{OWN}/{ADDED}", "/")
+    open(READY, "w").close()
+
+
+def _run(*command: str) -> None:
+    _, status = os.waitpid(os.posix_spawnp(command[0], command, os.environ), 0)
+    if status:
+        sys.exit(f"{command[0]} failed")
+
+
+def _be_init(command: list[str]) -> None:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
+    child = os.posix_spawnp(command[0], command, env, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(child, signal.SIGTERM))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    while True:
+        ended, status = os.wait()
+        if ended == child:
+            code = os.waitstatus_to_exitcode(status)
+            os._exit(128 - code if code < 0 else code)

@@ -1,0 +1,1 @@
+"""Sandboxes as Pods. It needs the `kubernetes` extra."""

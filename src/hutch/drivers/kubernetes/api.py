@@ -1,0 +1,185 @@
+"""One namespace of a cluster's API. The official client reads the kubeconfig, and runs its login plugins."""
+
+from __future__ import annotations
+
+import os
+import ssl
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+import httpx
+from requests.utils import get_environ_proxies
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.typing import Subprotocol
+
+from hutch.drivers import Refusal
+from hutch.errors import EngineError, EngineUnreachableError, UsageError
+from hutch.threads import finish, in_thread
+
+Json = dict[str, Any]
+
+PODS = "pods"
+CLAIMS = "persistentvolumeclaims"
+POLICIES = "networkpolicies"
+IN_CLUSTER_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+TIMEOUT = 60
+# An exec plugin's certificate expires, and only its tokens are renewed by the official client.
+LOGIN_LIFE = 600
+
+
+@dataclass(frozen=True)
+class Login:
+    config: Any
+    namespace: str
+    tls: ssl.SSLContext
+    proxy: str | None
+    http: httpx.Client
+    made: float
+
+
+class Api:
+    def __init__(self) -> None:
+        self._kubeconfig = os.environ.get("KUBECONFIG")
+        self._current: Login | None = None
+        self._logging_in = threading.Lock()
+
+    async def place(self) -> str:
+        login, _ = await in_thread(self._credentials)
+        return f"{login.config.host}, namespace {login.namespace}"
+
+    async def version(self) -> str:
+        return str((await in_thread(lambda: self._send("GET", "/version"))).json()["gitVersion"])
+
+    async def get(self, kind: str, name: str) -> Json | None:
+        answer = await in_thread(lambda: self._send("GET", _path(kind, name), tolerated=(404,)))
+        return answer.json() if answer.is_success else None
+
+    async def find(self, kind: str, **selectors: str) -> list[Json]:
+        answer = await in_thread(lambda: self._send("GET", _path(kind), params=selectors))
+        return list(answer.json()["items"])
+
+    async def create(self, kind: str, manifest: Json) -> None:
+        """Make it, unless it is there."""
+        await finish(in_thread(lambda: self._send("POST", _path(kind), tolerated=(409,), json=manifest)))
+
+    async def delete(self, kind: str, name: str, **options: Any) -> None:
+        path = _path(kind, name)
+        await finish(in_thread(lambda: self._send("DELETE", path, tolerated=(404, 409), json=options)))
+
+    async def exec(self, pod: str, command: list[str]) -> ClientConnection:
+        login, headers = await in_thread(self._credentials)
+        query = {"command": command, "container": "hutch", "stdin": "1", "stdout": "1", "stderr": "1"}
+        url = f"{_url(login, _path(PODS, pod))}/exec?{urlencode(query, doseq=True)}"
+        secured: Json = {"ssl": login.tls} if url.startswith("https") else {}
+        if secured and login.config.tls_server_name:
+            secured["server_hostname"] = login.config.tls_server_name
+        try:
+            return await connect(
+                f"ws{url.removeprefix('http')}",
+                subprotocols=[Subprotocol("v4.channel.k8s.io")],
+                additional_headers=headers,
+                proxy=login.proxy,
+                compression=None,
+                open_timeout=TIMEOUT,
+                ping_timeout=TIMEOUT,
+                **secured,
+            )
+        except InvalidStatus as error:
+            answer = httpx.Response(error.response.status_code, content=bytes(error.response.body))
+            raise _error_for(answer) from None
+        except (OSError, WebSocketException) as error:
+            raise _unreachable(login, error) from None
+
+    @retry(
+        retry=retry_if_exception_type(EngineUnreachableError),
+        stop=stop_after_attempt(4),
+        wait=wait_random_exponential(0.2),
+        reraise=True,
+    )
+    def _send(self, method: str, path: str, tolerated: tuple[int, ...] = (), **parts: Any) -> httpx.Response:
+        """Everything is made under a name that hutch chose, so any request can be sent twice."""
+        login, headers = self._credentials()
+        extensions = {"sni_hostname": login.config.tls_server_name}
+        try:
+            answer = login.http.request(
+                method, _url(login, path), headers=headers, extensions=extensions, **parts
+            )
+        except httpx.HTTPError as error:
+            raise _unreachable(login, error) from None
+        if not answer.is_success and answer.status_code not in tolerated:
+            raise _error_for(answer)
+        return answer
+
+    def _credentials(self) -> tuple[Login, dict[str, str]]:
+        with self._logging_in:
+            if not self._current or time.monotonic() - self._current.made > LOGIN_LIFE:
+                self._current = _log_in(self._kubeconfig)
+            settings = self._current.config.auth_settings().values()
+            return self._current, {setting["key"]: setting["value"] for setting in settings}
+
+
+def _log_in(kubeconfig: str | None) -> Login:
+    """As kubectl does: the kubeconfig's current context, or else the host's own service account."""
+    import kubernetes.config
+    from kubernetes.client import Configuration
+
+    loaders: Any = kubernetes.config  # which has no types
+    config, usual = Configuration(), os.path.expanduser("~/.kube/config")
+    try:
+        if not kubeconfig and not os.path.exists(usual) and IN_CLUSTER_NAMESPACE.exists():
+            loaders.load_incluster_config(config)
+            namespace = IN_CLUSTER_NAMESPACE.read_text().strip()
+        else:
+            loaders.load_kube_config(kubeconfig or usual, client_configuration=config, persist_config=False)
+            _, context = loaders.list_kube_config_contexts(kubeconfig or usual)
+            namespace = context["context"].get("namespace") or "default"
+        tls = ssl.create_default_context(cafile=config.ssl_ca_cert)
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many clusters' own authorities fail
+        if not config.verify_ssl:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        if config.cert_file:
+            tls.load_cert_chain(config.cert_file, config.key_file)
+    except Exception as error:  # the loader lets through those of YAML, files and login plugins
+        raise UsageError(
+            f"no cluster can be read from {kubeconfig or usual} ({error}); set KUBECONFIG"
+        ) from None
+    is_local = urlsplit(config.host).hostname in ("localhost", "127.0.0.1", "::1")
+    proxy = None if is_local else get_environ_proxies(config.host).get("https")
+    if config.proxy != Configuration().proxy:  # the kubeconfig's own
+        proxy = config.proxy
+    http = httpx.Client(verify=tls, proxy=proxy, trust_env=False, timeout=TIMEOUT)
+    return Login(config, namespace, tls, proxy, http, time.monotonic())
+
+
+def _path(kind: str, name: str = "") -> str:
+    group = "/apis/networking.k8s.io/v1" if kind == POLICIES else "/api/v1"
+    return f"{group}/namespaces/{{namespace}}/{kind}/{quote(name, safe='')}".removesuffix("/")
+
+
+def _url(login: Login, path: str) -> str:
+    return f"{login.config.host.rstrip('/')}{path.format(namespace=quote(login.namespace, safe=''))}"
+
+
+def _unreachable(login: Login, error: Exception) -> EngineError:
+    return EngineUnreachableError(f"no Kubernetes cluster answers at {login.config.host} ({error})")
+
+
+def _error_for(answer: httpx.Response) -> EngineError:
+    status = answer.status_code
+    try:
+        reason = answer.json()["message"]
+    except (ValueError, LookupError, TypeError):
+        reason = answer.text[:500].strip()
+    if status in (429, 502, 503, 504):
+        return EngineUnreachableError(f"the cluster is busy or down ({status}): {reason}")
+    if status == 401:
+        return Refusal("the cluster did not accept the kubeconfig's credentials; log in again")
+    if status == 403 and " cannot " in reason:
+        return Refusal(f"a permission is missing: {reason}. hutch's deploy/kubernetes.yaml grants it.")
+    return (Refusal if status in (403, 422) else EngineError)(f"the cluster refused: {reason}")

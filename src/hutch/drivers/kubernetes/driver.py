@@ -1,0 +1,254 @@
+"""A container is a volume claim, with a Pod while it runs. A commit is a copy of that claim."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import IO
+
+from hutch.drivers import Blueprint, Container, Image, Refusal
+from hutch.drivers.kubernetes import isolation, manifests, pods
+from hutch.drivers.kubernetes.api import CLAIMS, PODS, Api, Json
+from hutch.drivers.kubernetes.manifests import Volume, volume_of
+from hutch.drivers.kubernetes.streams import Carrier, Stream
+from hutch.errors import EngineError, SandboxError, StorageError, UnsupportedError
+from hutch.images import marks
+from hutch.images.publish import folders_of
+from hutch.images.registry import configured_repository
+from hutch.threads import finish, in_thread
+from hutch_bridge import pod as boot
+
+TAG = "hutch.tag"
+# A command waits for the Pod's first process, and says when it goes ahead. `exec` leaves it with no parent.
+WHEN_READY = f'until [ -e {boot.READY} ]; do sleep 0.01; done; echo; read -r _; exec "$@"'
+# Its input ends when the host lets go, even by dying.
+FREEZE = "kill -STOP -1; echo; read -r _; kill -CONT -1"
+UNPACK = 'mkdir -p "$2" && head -c "$1" | tar -xpf - -C "$2"'
+EXEC_PATIENCE = 600
+STATUS_PATIENCE = 30
+
+
+def shared_driver() -> KubernetesDriver:
+    return _driver_for(os.getpid(), os.environ.get("KUBECONFIG"))
+
+
+@functools.lru_cache(maxsize=8)
+def _driver_for(*_: object) -> KubernetesDriver:
+    return KubernetesDriver()
+
+
+class KubernetesDriver:
+    def __init__(self) -> None:
+        self._api = Api()
+
+    @property
+    def registry(self) -> str:
+        return configured_repository()
+
+    async def describe(self) -> str:
+        await self._api.find(PODS, limit="1")  # anyone may ask for the version
+        return f"Kubernetes {await self._api.version()} at {await self._api.place()}"
+
+    async def create(self, blueprint: Blueprint) -> None:
+        saved = await self._checkpoints(blueprint.image)
+        if saved:
+            volume = Volume(blueprint, saved[0].image, saved[0].folders)
+        else:
+            volume = Volume(blueprint, blueprint.image, await in_thread(lambda: folders_of(blueprint.image)))
+        await finish(self._claim(volume, {marks.KIND: "sandbox"}, saved[0] if saved else None))
+
+    async def start(self, container: str) -> None:
+        volume, pod = await asyncio.gather(self._volume(container), self._api.get(PODS, container))
+        if pods.is_running(pod):
+            return
+        if pod and pods.is_over(pod):
+            await pods.end(self._api, pod)
+        manifest = manifests.sandbox_pod(volume, isolation.PATIENCE)
+        if volume.blueprint.network == "none":
+            await isolation.require_isolation(self._api, volume, manifest["metadata"]["labels"])
+        await pods.launch(self._api, manifest)
+
+    async def stop(self, container: str) -> None:
+        if pod := await self._api.get(PODS, container):
+            await finish(pods.end(self._api, pod))
+
+    async def remove(self, container: str) -> None:
+        async def remove() -> None:
+            # The claim goes first, so that no new Pod can be started on it.
+            await self._api.delete(CLAIMS, container)
+            for pod in await self._api.find(PODS, labelSelector=manifests.uses(container)):
+                await self._api.delete(PODS, pod["metadata"]["name"], gracePeriodSeconds=1)
+
+        await finish(remove())
+
+    async def container(self, name: str) -> Container | None:
+        claim, pod = await asyncio.gather(self._api.get(CLAIMS, name), self._api.get(PODS, name))
+        volume = volume_of(claim)
+        return _container(volume, pod) if volume else None
+
+    async def containers(self) -> list[Container]:
+        selector = f"{marks.KIND}=sandbox"
+        found = {pod["metadata"]["name"]: pod for pod in await self._api.find(PODS, labelSelector=selector)}
+        return [_container(volume, found.get(volume.name)) for volume in await self._volumes(selector)]
+
+    async def put(self, container: str, archive: IO[bytes]) -> None:
+        """The files are kept on the volume, and laid over the image each time that a Pod starts."""
+        volume, pod = await self._volume(container), await self._api.get(PODS, container)
+        size = archive.seek(0, os.SEEK_END)
+
+        async def unpack(where: str, folder: str) -> None:
+            archive.seek(0)
+            await self._must(where, ["sh", "-c", UNPACK, "unpack", str(size), folder], archive)
+
+        async with pods.errand(self._api, volume, {"/mnt": container}, node=_node_of(pod)) as errand:
+            await unpack(errand, f"/mnt/{manifests.OWN}/{boot.ADDED}")
+        if pods.is_running(pod):
+            await unpack(container, "/")
+
+    async def connect(self, container: str, command: Sequence[str], protocol: asyncio.Protocol) -> None:
+        Carrier(await self._enter(container, command), protocol)
+
+    async def run(
+        self, container: str, command: Sequence[str], env: Mapping[str, str], output: Callable[[bytes], None]
+    ) -> int:
+        if env:
+            raise UnsupportedError("a cluster would record a command's variables in its audit log")
+        with contextlib.closing(await self._enter(container, command)) as stream:
+            return await stream.complete(output)
+
+    async def commit(self, container: str, tag: str, labels: Mapping[str, str]) -> Image:
+        source = await self._volume(container)
+        name = f"{marks.CHECKPOINTS}-{os.urandom(8).hex()}"
+        blueprint = replace(source.blueprint, name=name, labels={**source.blueprint.labels, **labels})
+        superseded = await self._checkpoints(tag)  # half made, by a host that died
+        copy = replace(source, blueprint=blueprint, tag=tag)
+        await finish(self._claim(copy, {marks.KIND: "checkpoint", TAG: _digest(tag)}, source))
+        for stale in superseded:
+            await self.remove(stale.name)
+        return _image(await self._volume(name))
+
+    async def image(self, name: str) -> Image | None:
+        return next(map(_image, await self._checkpoints(name)), None)
+
+    async def images(self) -> list[Image]:
+        return list(map(_image, await self._volumes(f"{marks.KIND}=checkpoint")))
+
+    async def pull(self, name: str, output: Callable[[bytes], None]) -> None:
+        raise UnsupportedError("a cluster's nodes pull their own images")
+
+    async def remove_image(self, name: str, *, even_if_used: bool = False) -> bool:
+        """A checkpoint is never in use, as each branch has a copy."""
+        for saved in await self._checkpoints(name):
+            await self.remove(saved.name)
+        return True
+
+    async def _volume(self, name: str) -> Volume:
+        if volume := volume_of(await self._api.get(CLAIMS, name)):
+            return volume
+        raise SandboxError("the sandbox's volume has been removed")
+
+    async def _volumes(self, selector: str) -> list[Volume]:
+        return list(filter(None, map(volume_of, await self._api.find(CLAIMS, labelSelector=selector))))
+
+    async def _checkpoints(self, name: str) -> list[Volume]:
+        """By id or by tag."""
+        if name.startswith(f"{marks.CHECKPOINTS}-"):
+            return list(filter(None, [volume_of(await self._api.get(CLAIMS, name))]))
+        return [] if "@" in name else await self._volumes(f"{TAG}={_digest(name)}")
+
+    async def _claim(self, volume: Volume, labels: dict[str, str], source: Volume | None) -> None:
+        """A volume plugin's own clone may be made later than it is asked for, if there is one at all."""
+        labels[marks.SANDBOX] = volume.blueprint.labels.get(marks.SANDBOX, "")
+        await self._api.create(CLAIMS, manifests.claim(volume, labels))
+        if not source:
+            return
+        try:
+            claims = {"/mnt/from": source.name, "/mnt/to": volume.name}
+            node = _node_of(await self._api.get(PODS, source.name))
+            async with pods.errand(self._api, volume, claims, node=node) as errand:
+                async with self._frozen(source.name):
+                    await self._must(errand, ["cp", "-aT", *claims])
+                await self._must(errand, ["sync", "--file-system", "/mnt/to"])
+        except BaseException:
+            await self.remove(volume.name)
+            raise
+
+    @contextlib.asynccontextmanager
+    async def _frozen(self, name: str) -> AsyncIterator[None]:
+        if not pods.is_running(await self._api.get(PODS, name)):
+            yield
+            return
+        with contextlib.closing(await self._enter(name, ["sh", "-c", FREEZE])) as stream:
+            await _answer(stream)
+            yield
+            await stream.write(b"\n")
+            await _answer(stream)
+
+    async def _enter(self, container: str, command: Sequence[str]) -> Stream:
+        """Start a command in a sandbox, once that is ready."""
+        try:
+            stream = Stream(await self._api.exec(container, ["sh", "-c", WHEN_READY, "enter", *command]))
+            try:
+                if not await _answer(stream):
+                    raise EngineError(f"the sandbox's Pod ran no command: {stream.failure}")
+            except BaseException:
+                stream.close()
+                raise
+        except EngineError as error:
+            raise (
+                await self._why_ended(container) if type(error) is EngineError else None
+            ) or error from None
+        await stream.write(b"\n")
+        return stream
+
+    async def _why_ended(self, container: str) -> Exception | None:
+        """A Pod's status trails its container's death by a moment."""
+        async for pod, _ in pods.watch(self._api, container, STATUS_PATIENCE):
+            if not pod or pods.is_over(pod):
+                await self._volume(container)
+                ended = pods.state_of(pod).get("terminated", {})
+                if ended.get("exitCode") == boot.NETWORK_OPEN:
+                    return Refusal(isolation.NOT_ENFORCED)
+                return (
+                    EngineError(f"the sandbox's Pod ended: {ended['message']}")
+                    if "message" in ended
+                    else None
+                )
+        return None
+
+    async def _must(self, pod: str, command: Sequence[str], given: IO[bytes] | None = None) -> None:
+        code, said = await pods.run(self._api, pod, command, given)
+        if code:
+            kind = StorageError if "no space left" in said.lower() else EngineError
+            raise kind(f"the sandbox's files could not be copied (exit code {code}): {said}")
+
+
+async def _answer(stream: Stream) -> bytes:
+    try:
+        return await asyncio.wait_for(stream.read(), EXEC_PATIENCE)
+    except TimeoutError:
+        raise EngineError(f"the sandbox's Pod gave no answer in {EXEC_PATIENCE} s") from None
+
+
+def _container(volume: Volume, pod: Json | None) -> Container:
+    blueprint, code = volume.blueprint, pods.state_of(pod).get("terminated", {}).get("exitCode")
+    return Container(
+        volume.name, blueprint.image, pods.is_running(pod), blueprint.labels, volume.created, code
+    )
+
+
+def _image(saved: Volume) -> Image:
+    return Image(saved.name, (saved.tag,), saved.blueprint.labels, 0, saved.created, layers=(saved.name,))
+
+
+def _node_of(pod: Json | None) -> str | None:
+    return pod["spec"].get("nodeName") if pod and not pods.is_over(pod) else None
+
+
+def _digest(tag: str) -> str:
+    return hashlib.sha256(tag.encode()).hexdigest()[:32]

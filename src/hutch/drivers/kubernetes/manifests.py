@@ -1,0 +1,138 @@
+"""The claims and Pods that hutch asks for. Nothing here touches a cluster."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+
+from hutch.drivers import Blueprint, Limits, Refusal
+from hutch.drivers.docker import CAPABILITIES, HOSTNAME
+from hutch.drivers.kubernetes.api import Json
+from hutch.images import marks
+from hutch.settings import load_settings
+from hutch_bridge import layout, pod
+
+RECORD = "hutch.record"
+NETWORK = "hutch.network"  # none, open or probe; the policies select by it
+OWN = "own"  # the volume's folder for hutch, beside "kept"
+GRACE = 10
+ERRAND_LIFE = 3600
+
+
+@dataclass(frozen=True)
+class Volume:
+    """A claim, and what is written on it: a stopped sandbox or a checkpoint is nothing more."""
+
+    blueprint: Blueprint  # under the claim's name
+    image: str  # in the registry, even if the blueprint's is a checkpoint
+    folders: Sequence[str]
+    tag: str = ""  # a checkpoint's
+    created: float = 0
+
+    @property
+    def name(self) -> str:
+        return self.blueprint.name
+
+
+def claim(volume: Volume, labels: Mapping[str, str]) -> Json:
+    settings = load_settings()
+    spec: Json = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": settings.volume_size}},
+    }
+    if settings.storage_class:
+        spec["storageClassName"] = settings.storage_class
+    # A label could not hold most names, nor a spec's metadata.
+    metadata = {"name": volume.name, "labels": labels, "annotations": {RECORD: json.dumps(asdict(volume))}}
+    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
+
+
+def volume_of(found: Json | None) -> Volume | None:
+    metadata = found["metadata"] if found else {}
+    if RECORD not in metadata.get("annotations", {}) or "deletionTimestamp" in metadata:
+        return None
+    record = json.loads(metadata["annotations"][RECORD])
+    limits = record["blueprint"]["limits"]
+    record["blueprint"] = Blueprint(**{**record["blueprint"], "limits": limits and Limits(**limits)})
+    return Volume(**{**record, "created": datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()})
+
+
+def uses(claim_name: str) -> str:
+    """The label of the Pods that have a claim mounted, and so keep it from being deleted."""
+    return f"uses.hutch/{claim_name}"
+
+
+def sandbox_pod(volume: Volume, network_patience: float) -> Json:
+    blueprint, isolated = volume.blueprint, volume.blueprint.network == "none"
+    places = {pod.OWN: OWN, **{folder: f"kept{folder}" for folder in volume.folders}}
+    mounts = [{"name": volume.name, "mountPath": at, "subPath": part} for at, part in places.items()]
+    boot = [*layout.command("pod"), "boot-isolated" if isolated else "boot", str(network_patience)]
+    labels = {marks.KIND: "sandbox", NETWORK: "none" if isolated else "open"}
+    labels[marks.SANDBOX] = blueprint.labels.get(marks.SANDBOX, "")
+    manifest = _pod(volume.name, volume, labels, [*boot, *blueprint.command], mounts)
+    spec, [container] = manifest["spec"], manifest["spec"]["containers"]
+    if blueprint.limits:
+        container["resources"] = resources(blueprint.limits)
+        shared = {"medium": "Memory", "sizeLimit": str(blueprint.limits.memory // 4)}
+        spec["volumes"].append({"name": "shm", "emptyDir": shared})
+        container["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+    if isolated:  # so that looking up a name fails at once
+        spec |= {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}
+    return manifest
+
+
+def errand_pod(name: str, like: Volume, claims: Mapping[str, str], network: str, node: str | None) -> Json:
+    """A Pod for hutch's own commands, with whole claims mounted, by path."""
+    mounts = [{"name": claim_name, "mountPath": at} for at, claim_name in claims.items()]
+    manifest = _pod(name, like, {marks.KIND: "errand", NETWORK: network}, ["sleep", str(ERRAND_LIFE)], mounts)
+    manifest["spec"]["containers"][0]["resources"] = {
+        "requests": {"cpu": "10m", "memory": "64Mi"},
+        "limits": {"cpu": "1", "memory": "1Gi"},
+    }
+    if node:  # a claim is mounted on one node at a time
+        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        manifest["spec"]["affinity"] = {"nodeAffinity": required}
+    return manifest
+
+
+def resources(limits: Limits) -> Json:
+    """What the spec names is reserved. The usual two CPUs are only a ceiling, as agents mostly wait."""
+    if limits.gpus < 0:
+        raise Refusal('a cluster cannot give "all" its GPUs; ask for a number')
+    most = {"cpu": f"{round((limits.cpus or 2) * 1000)}m", "memory": str(limits.memory)}
+    if limits.gpus:
+        most["nvidia.com/gpu"] = str(limits.gpus)
+    return {"limits": most, "requests": most if limits.cpus else {**most, "cpu": "100m"}}
+
+
+def _pod(name: str, volume: Volume, labels: Json, command: Sequence[str], mounts: list[Json]) -> Json:
+    claims = sorted({mount["name"] for mount in mounts})
+    container = {
+        "name": "hutch",
+        "image": volume.image,
+        "command": [part.replace("$", "$$") for part in command],  # kubelet expands $(NAME)
+        "workingDir": "/",
+        "volumeMounts": mounts,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "runAsUser": 0,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"], "add": CAPABILITIES},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    spec = {
+        "containers": [container],
+        "volumes": [{"name": each, "persistentVolumeClaim": {"claimName": each}} for each in claims],
+        "runtimeClassName": volume.blueprint.runtime,
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": GRACE,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "hostname": HOSTNAME,
+    }
+    metadata = {"name": name, "labels": labels | dict.fromkeys(map(uses, claims), "")}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

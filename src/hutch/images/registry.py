@@ -1,0 +1,110 @@
+"""Reads an image's description from a registry, with no engine. It logs in as `docker` would."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import parse_http_list, parse_keqv_list
+
+import httpx
+
+from hutch import office
+from hutch.drivers import Image
+from hutch.errors import EngineError, UsageError
+from hutch.settings import load_settings
+
+MANIFESTS = [
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+]
+REPOSITORY = re.compile(r"(?:localhost|[\w-]+(?:\.[\w-]+)+|[\w-]+(?=:))(?::\d+)?(?:/[a-z0-9][a-z0-9._-]*)+")
+LOOPBACK = ("localhost", "127.0.0.1")
+TIMEOUT = 30
+
+
+def configured_repository() -> str:
+    repository = load_settings().registry
+    if not REPOSITORY.fullmatch(repository):
+        found = f"is {repository!r}" if repository else "is not set"
+        raise UsageError(
+            f"HUTCH_REGISTRY {found}; it names the repository for a cluster's images, "
+            "such as registry.example.com/team/hutch"
+        )
+    return repository
+
+
+def look_up(reference: str) -> Image | None:
+    """`HOST/PATH:TAG` or `HOST/PATH@DIGEST`. The image's id is the latter, which no later push changes."""
+    repository, version = reference.split("@") if "@" in reference else reference.rsplit(":", 1)
+    host, _, path = repository.partition("/")
+    scheme = "http" if host.partition(":")[0] in LOOPBACK else "https"
+    base = f"{scheme}://{'registry-1.docker.io' if host == 'docker.io' else host}/v2/{path}/"
+    headers = {"Accept": ", ".join(MANIFESTS)}
+    try:
+        with httpx.Client(
+            base_url=base, headers=headers, timeout=TIMEOUT, follow_redirects=True, **office.httpx_options()
+        ) as client:
+            answer = client.get(f"manifests/{version}")
+            if answer.status_code == 401:
+                client.headers["Authorization"] = _log_in(client, host, answer)
+                answer = client.get(f"manifests/{version}")
+            if answer.status_code == 404:
+                return None
+            manifest, digest = _json(answer), hashlib.sha256(answer.content).hexdigest()
+            if "manifests" in manifest:  # an index, of the one platform that was built
+                manifest = _json(client.get(f"manifests/{manifest['manifests'][0]['digest']}"))
+            found = _json(client.get(f"blobs/{manifest['config']['digest']}"))
+            return Image(
+                f"{repository}@sha256:{digest}",
+                (reference,),
+                found["config"].get("Labels") or {},
+                sum(layer["size"] for layer in manifest["layers"]),
+                datetime.fromisoformat(found["created"]).timestamp(),
+            )
+    except httpx.HTTPStatusError as error:
+        status = error.response.status_code
+        advice = f"; log in with `docker login {host}`, or set DOCKER_CONFIG" if status in (401, 403) else ""
+        raise EngineError(f"the registry answered {status} for {reference}{advice}") from None
+    except httpx.HTTPError as error:
+        raise EngineError(f"no registry answers at {host} ({error})") from None
+    except (ValueError, LookupError) as error:
+        raise EngineError(f"{host} does not answer as a registry does ({error!r})") from None
+
+
+def _json(answer: httpx.Response) -> Any:
+    return answer.raise_for_status().json()
+
+
+def _log_in(client: httpx.Client, host: str, refusal: httpx.Response) -> str:
+    """The Authorization header that meets the registry's challenge."""
+    from docker.auth import load_config
+    from docker.errors import DockerException
+
+    try:
+        stored = {
+            name.lower(): value for name, value in (load_config().resolve_authconfig(host) or {}).items()
+        }
+    except DockerException as error:
+        raise EngineError(f"Docker's credential helper failed for {host}: {error}") from None
+    basic = httpx.BasicAuth(stored["username"], stored["password"]) if stored.get("password") else None
+    scheme, _, rest = refusal.headers.get("WWW-Authenticate", "").partition(" ")
+    if scheme.lower() != "bearer":
+        if not basic:
+            refusal.raise_for_status()
+        assert basic
+        return next(basic.auth_flow(refusal.request)).headers["Authorization"]
+    asked = parse_keqv_list(parse_http_list(rest))
+    realm = urlsplit(url := asked.pop("realm"))
+    if realm.scheme != "https" and realm.hostname not in LOOPBACK:
+        raise EngineError(f"{host} asks for a login without TLS, at {url}")
+    if refresh := stored.get("identitytoken"):
+        grant = {"grant_type": "refresh_token", "refresh_token": refresh, "client_id": "hutch"}
+        granted = _json(client.post(url, data=asked | grant))
+    else:
+        granted = _json(client.get(url, params=asked, auth=basic or httpx.Auth()))
+    return f"Bearer {granted.get('token') or granted['access_token']}"
