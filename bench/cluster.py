@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import shlex
+import subprocess
 import sys
 
 from tests.cluster.node import running_node
@@ -32,8 +33,8 @@ async def run(rig):
         with running_node() as node:
             os.environ.update(node.settings(), HUTCH_LEDGER=database)
             command = [sys.executable, "-m", "hutch", "build", "--push", rig.spec_file()]
-            pushing = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.DEVNULL)
-            require(await pushing.wait() == 0, "the snapshot is pushed")
+            pushed = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+            require(pushed.returncode == 0, f"the snapshot is pushed: {pushed.stderr}")
             node.wait()
             yield await load(rig)
 

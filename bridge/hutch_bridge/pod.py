@@ -6,7 +6,9 @@ It runs from the image, which no agent has touched. Nothing from the volume runs
 from __future__ import annotations
 
 import _socket
+import errno
 import os
+import select
 import signal
 import sys
 import time
@@ -18,9 +20,8 @@ READY = f"{layout.ROOT}/ready"
 OWN = "/var/lib/hutch-volume"
 ADDED = "added"  # in OWN: files that are laid over the image at each start
 NETWORK_OPEN = 78
-# A lost packet must not pass for a closed network.
-ATTEMPTS = 3
-ATTEMPT_TIMEOUT = 0.1
+# After each of several attempts to connect, as a lost packet must not pass for a closed network.
+WAITS = (0.02, 0.02, 0.1)
 
 
 def main() -> None:
@@ -62,21 +63,27 @@ def _holds(folder: str, path: str) -> bool:
 
 def _wait_for_network(is_open: bool, patience: float) -> bool:
     deadline = time.monotonic() + patience
-    while any(_reaches_api() for _ in range(ATTEMPTS)) != is_open:
+    while _reaches_api() != is_open:
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.05)
     return True
 
 
 def _reaches_api() -> bool:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ["KUBERNETES_SERVICE_PORT"])
-    probe = _socket.socket(_socket.AF_INET6 if ":" in host else _socket.AF_INET)
-    probe.settimeout(ATTEMPT_TIMEOUT)
+    probes: list[_socket.socket] = []
     try:
-        return probe.connect_ex((host, port)) == 0
+        for wait in WAITS:
+            probes.append(_socket.socket(_socket.AF_INET6 if ":" in host else _socket.AF_INET))
+            probes[-1].setblocking(False)
+            if probes[-1].connect_ex((host, port)) not in (0, errno.EINPROGRESS):
+                probes.pop().close()
+            time.sleep(wait)
+        _, settled, _ = select.select([], probes, [], 0)
+        return any(not probe.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR) for probe in settled)
     finally:
-        probe.close()
+        for probe in probes:
+            probe.close()
 
 
 def _ready_volume() -> None:
