@@ -117,7 +117,7 @@ def open_driver() -> Driver:
     name = load_settings().driver
     if name == "kubernetes":
         if not all(map(find_spec, ("kubernetes", "websockets"))):
-            raise UsageError("the Kubernetes driver needs its extra: pip install 'hutch[kubernetes]'")
+            raise UsageError("the Kubernetes driver needs hutch to be installed with its `kubernetes` extra")
         from hutch.drivers.kubernetes import driver
 
         return driver.shared_driver()
