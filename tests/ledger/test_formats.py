@@ -43,7 +43,7 @@ async def test_format_1_gives_back_its_events_checkpoints_and_work(old):
     stored = old.execute("SELECT body FROM events WHERE sandbox = ? ORDER BY seq", [KEPT]).fetchall()
     events = [event.model_dump(mode="json") async for event in read_log("kept")]
 
-    assert len({event["type"] for event in events}) == 20
+    assert len({event["type"] for event in events}) == 21
     assert all(holds(event, json.loads(body)) for event, (body,) in zip(events, stored, strict=True))
     assert [saved.label for saved in await list_checkpoints(open_ledger(), KEPT)] == [
         "applied",
