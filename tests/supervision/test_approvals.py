@@ -40,7 +40,7 @@ async def test_an_ask_parks_the_tool_and_a_decision_serves_once(guarded, pi_mode
     turn = guarded.prompt("Touch")
     request = await first(turn, "approval_request")
     assert (request.args, request.rule) == ({"command": "touch a"}, "bash(touch *)")
-    assert [pending.approval_id for pending in await guarded.pending_approvals()] == [request.approval_id]
+    assert await guarded.pending_approvals() == [request]
     assert not await exists(guarded, "a")
     await guarded.decide(request.approval_id, True, by="ana")
     with pytest.raises(NotFoundError):

@@ -28,8 +28,11 @@ class Log:
         self._grown = asyncio.Event()
         self._latest: Sequence[Event] = ()
 
-    async def append(self, *events: Event, change: Change | None = None) -> None:
-        """Store the events and the change in one transaction. It finishes even if the caller is cancelled."""
+    async def append(self, *events: Event, change: Change | Callable[[], Change] | None = None) -> None:
+        """Store the events and the change in one transaction. It finishes even if the caller is cancelled.
+
+        A change that quotes the events is given as a function, which is called once they have their `seq`.
+        """
         for event in events:
             event.turn = event.turn or self.turn
         await finish(self._append(events, change or Change()))
@@ -64,12 +67,13 @@ class Log:
             for _, body in page:
                 yield EVENT.validate_json(body)
 
-    async def _append(self, events: Sequence[Event], change: Change) -> None:
+    async def _append(self, events: Sequence[Event], change: Change | Callable[[], Change]) -> None:
         async with self._writing:
             if self.ended:
                 raise self.ended
             for seq, event in enumerate(events, self.last_seq + 1):
                 event.seq = seq
+            change = change() if callable(change) else change
             change.events = [EventRow(e.seq, e.turn, e.type, storable(e)) for e in events]
             try:
                 await self._ledger.write(self._claim, change)

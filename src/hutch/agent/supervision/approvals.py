@@ -147,12 +147,12 @@ class Desk:
             rule=", ".join(reasons)[:2000],
             turn=self._session.log.turn,
         )
-        record = {
-            "request": request.model_dump(mode="json"),
-            "reasons": list(map(_digest, reasons)),
-            "used_by": None,
-        }
-        change = Change(records={("approval", approval_id): record, ("decision", approval_id): None})
+        record: Json = {"reasons": list(map(_digest, reasons)), "used_by": None}
+
+        def change() -> Change:
+            record["request"] = request.model_dump(mode="json")
+            return Change(records={("approval", approval_id): record, ("decision", approval_id): None})
+
         await self._session.log.append(request, change=change)
         return record
 
