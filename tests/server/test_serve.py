@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import signal
 
 import httpx
 import pytest
@@ -12,6 +13,7 @@ from websockets.asyncio.client import connect
 from hutch import Agent, inventory
 from hutch.agent import housekeeping
 from hutch.ledger import open_ledger
+from hutch.remote import ServerError
 from hutch.server.operations import OPERATIONS
 from hutch.testing import Reply, Shell
 from rig import container_of, docker, first, until
@@ -121,3 +123,25 @@ async def test_sigterm_detaches_and_a_generated_token_is_kept_and_never_printed(
         assert (await turn).text == "Done."
     assert token not in command.url + command.stderr
     assert "Traceback" not in command.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+async def test_a_sandbox_that_was_being_made_when_the_server_ended_is_removed(command, spec, number):
+    spec = {**spec, "postCreate": [{"name": "Wait", "run": "sleep 999"}]}
+    await command.start(spec)
+    async with command.connect() as client:
+        loading = asyncio.create_task(client.load("coder"))
+        await until(client.list)
+        [starting] = await client.list()
+        await until(lambda: container_of(starting.id))
+        command.process.send_signal(number)
+        with pytest.raises(ServerError) as refused:
+            await loading
+    await command.process.wait()
+    if number == signal.SIGKILL:
+        await command.start(spec)
+        await until(lambda: not container_of(starting.id))
+    else:
+        assert refused.value.status == 503
+        assert not container_of(starting.id)
+    assert "hutch:" not in command.stderr and "Traceback" not in command.stderr

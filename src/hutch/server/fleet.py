@@ -15,7 +15,9 @@ from weakref import WeakValueDictionary
 
 from hutch.agent.containers import require_open
 from hutch.agent.front import Agent
-from hutch.errors import HutchError, NotFoundError
+from hutch.agent.opening import discard
+from hutch.agent.visit import claimed
+from hutch.errors import HutchError, NotFoundError, OwnershipError
 from hutch.ledger import SandboxRow, open_ledger
 from hutch.server.feed import Feed
 from hutch.server.refusals import Refusal, logger, private, shutting_down
@@ -52,6 +54,7 @@ class Tag:
 @dataclass
 class _Berth:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    starting: asyncio.Timeout | None = None
     agent: Agent | None = None
     relay: asyncio.Task[None] | None = None
     users: int = 0
@@ -124,14 +127,22 @@ class Fleet:
             try:
                 await self._adopt()
                 await self._sweep()
+                await self._discard_half_made()
             except HutchError as error:
                 logger.warning("the sandboxes could not be looked after: %s", error)
             await asyncio.sleep(min(ROUND, self._linger / 4))
 
     async def close(self) -> None:
         """Detach every agent. Running tools go on, and the next server takes up the turns."""
+
+        async def empty(berth: _Berth) -> None:
+            if berth.starting and not berth.starting.expired():
+                berth.starting.reschedule(0)  # a build could take many minutes
+            async with berth.lock:
+                await self._vacate(berth)
+
         self.closing.set()
-        await asyncio.gather(*(self._vacate(berth) for berth in self._berths.values()))
+        await asyncio.gather(*map(empty, self._berths.values()))
 
     @contextlib.asynccontextmanager
     async def _occupy(self, tag: Tag, start: Callable[[], Awaitable[Agent]]) -> AsyncIterator[Agent]:
@@ -147,17 +158,21 @@ class Fleet:
 
     async def _fill(self, berth: _Berth, start: Callable[[], Awaitable[Agent]]) -> Agent:
         await self._vacate(berth)
+        if self.closing.is_set():
+            raise shutting_down()
         try:
-            agent = berth.agent = await start()
+            async with asyncio.timeout(None) as berth.starting:
+                agent = berth.agent = await start()
         except NotFoundError:
             raise
         except Exception as error:
+            if self.closing.is_set():
+                raise shutting_down() from None
             # These are about the spec, which is the operator's: its paths, variables and build output.
             raise private(error, "the sandbox could not be started") from None
+        finally:
+            berth.starting = None
         berth.relay = asyncio.create_task(self.feed(agent.sandbox_id).relay(agent))
-        if self.closing.is_set():
-            await self._vacate(berth)
-            raise shutting_down()
         return agent
 
     async def _adopt(self) -> None:
@@ -188,6 +203,15 @@ class Fleet:
                     await self._vacate(berth)
                 if not berth.users:
                     del self._berths[tag]
+
+    async def _discard_half_made(self) -> None:
+        """A server that is killed as it makes a sandbox leaves one that no client can use or close."""
+        for row in await open_ledger().sandboxes():
+            if row.status == "creating" and not row.owner and self.tag_of(row.key):
+                with contextlib.suppress(OwnershipError, NotFoundError):
+                    async with claimed(row.id) as held:
+                        if held.status == "creating":
+                            await discard(held)
 
     async def _vacate(self, berth: _Berth) -> None:
         agent, berth.agent = berth.agent, None

@@ -41,6 +41,14 @@ async def run(
         timeout_graceful_shutdown=2,
     )
     web = _Uvicorn(config)
+
+    async def stop() -> None:
+        try:
+            await server.close()  # first, or uvicorn would cancel requests that are still clearing up
+        finally:
+            web.should_exit = True
+            await serving
+
     async with server.lifespan():
         serving = asyncio.create_task(web.serve([listener]))
         try:
@@ -48,5 +56,4 @@ async def run(
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.shield(serving)
         finally:
-            web.should_exit = True
-            await finish(asyncio.gather(server.close(), serving))
+            await finish(stop())
