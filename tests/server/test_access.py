@@ -8,6 +8,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from hutch import UsageError
+from hutch.events import TurnEnd
 from hutch.ledger import Claim, open_ledger
 from hutch.server import Server
 from hutch.server.calls import MAX_BODY
@@ -193,6 +194,11 @@ def test_a_failed_turn_does_not_name_the_hosts_engine():
     call = {"type": "tool_start", "args": end}
     bodies = [json.dumps(e, separators=(",", ":")) for e in (end, {"type": "subagent", "event": end}, call)]
     assert ["my.sock" in public_event(body) for body in bodies] == [False, False, True]
+
+
+def test_a_turn_whose_output_only_speaks_of_failure_is_passed_on():
+    body = TurnEnd(status="done", output={"status": "failed"}).model_dump_json()
+    assert public_event(body) == body
 
 
 async def test_a_sandboxs_file_is_never_active_content(site, sandbox):

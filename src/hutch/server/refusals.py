@@ -87,7 +87,7 @@ def public_event(body: str) -> str:
     outer = event = json.loads(body)
     while event["type"] == "subagent":
         event = event["event"]
-    if event["type"] != "turn_end" or event["error"]["code"] not in HOST_CODES:
+    if event["type"] != "turn_end" or (event["error"] or {}).get("code") not in HOST_CODES:
         return body
     event["error"]["message"] = HOST_FAILED
     return json.dumps(outer, separators=(",", ":"))
