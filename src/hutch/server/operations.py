@@ -42,7 +42,7 @@ async def list_specs(call: Call) -> list[SpecView]:
 async def list_sandboxes(call: Call) -> list[SandboxView]:
     """The caller's sandboxes that are not closed, newest first."""
     found = await inventory.list_sandboxes()
-    return [await _view(info, tag) for info in found if (tag := await call.visible(info.key, info.id))]
+    return [_view(info, tag) for info in found if (tag := await call.visible(info.key, info.id))]
 
 
 async def create_sandbox(call: Call, body: shapes.NewSandbox) -> SandboxView:
@@ -55,7 +55,7 @@ async def get_sandbox(call: Call) -> SandboxView:
     """One sandbox, even a closed one."""
     for info in await inventory.list_sandboxes(closed=call.row.status == "closed"):
         if info.id == call.row.id:
-            return await _view(info, call.tag)
+            return _view(info, call.tag)
     raise no_such("sandbox")
 
 
@@ -173,10 +173,8 @@ def _read(call: Call, cursor: shapes.Cursor) -> Batches:
     return call.fleet.feed(call.row.id).read(after, follow=cursor.follow)
 
 
-async def _view(info: inventory.SandboxInfo, tag: Tag) -> SandboxView:
-    waiting = await approvals.pending(info.id) if info.state in ("working", "parked") else []
-    own = {"spec": tag.spec, "key": tag.chosen_key, "approvals": len(waiting)}
-    return SandboxView.model_validate(dataclasses.asdict(info) | own)
+def _view(info: inventory.SandboxInfo, tag: Tag) -> SandboxView:
+    return SandboxView.model_validate(dataclasses.asdict(info) | {"spec": tag.spec, "key": tag.chosen_key})
 
 
 @contextlib.contextmanager
