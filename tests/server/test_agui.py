@@ -49,6 +49,9 @@ async def test_a_run_is_a_turn(http, model):
 async def test_an_approval_is_an_interrupt_that_only_true_allows(http, model, approved):
     model.play(Shell("touch a && echo made$((1 + 1))"), "Done.")
     [interrupt] = (await run(http, f"asks-{approved}"))[-1].outcome.interrupts
+    with pytest.raises(Exception, match="409"):
+        await run(http, "ignores", "never mind")
+    assert (await run(http, f"asks-{approved}"))[-1].outcome.interrupts == [interrupt]
     answer = ui.ResumeEntry(interrupt_id=interrupt.id, status="resolved", payload={"approved": approved})
     events = await run(http, f"answers-{approved}", resume=[answer])
     [result] = [event for event in events if isinstance(event, ui.ToolCallResultEvent)]

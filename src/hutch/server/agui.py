@@ -18,7 +18,7 @@ from hutch.events import EVENT, ApprovalRequest, Event, TurnEnd
 from hutch.ledger import open_ledger
 from hutch.remote import shapes
 from hutch.server.calls import Call
-from hutch.server.refusals import invalid, no_such
+from hutch.server.refusals import Refusal, invalid, no_such
 from hutch.server.streams import EventStream
 from hutch.turn import Receipt
 
@@ -37,6 +37,11 @@ async def run(call: Call, body: ui.RunAgentInput) -> EventStream:
     else:
         text, images = _prompt(body)
         agent = await call.open(thread.spec, thread.key, "prompt")
+        # Queued behind a turn that waits for this very client, the run would never begin.
+        if await agent.pending_approvals() and not await open_ledger().turn_with_key(
+            call.row.id, body.run_id
+        ):
+            raise Refusal(409, "invalid", "the thread has an interrupt; answer it with `resume` first")
         receipt = await agent.prompt(text, images=images, idempotency_key=body.run_id).accepted()
     return EventStream(_stream(call, receipt, Translation(body.thread_id, body.run_id)), call.fleet.closing)
 
