@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 from websockets.asyncio.client import connect
 
+import hutch
 from hutch import Agent, AuthenticationError, NotFoundError, OwnershipError, SandboxError, UsageError
 from hutch.ledger import open_ledger
 from hutch.server.operations import OPERATIONS
@@ -46,6 +47,12 @@ async def test_a_remote_turn_has_the_events_and_the_result_of_a_local_one(agent,
     assert [event.result.strip() for event in events if event.type == "tool_end"] == ["42"]
     assert events == [event async for event in agent.events(events[0].seq - 1)]
     assert (await agent.info()).tokens >= (await turn).usage.tokens > 0
+
+
+async def test_the_token_can_come_from_the_printed_link_or_the_line_in_its_file(site, agent):
+    for url, token in ((f"{site.url}#token=alice", None), (site.url, "alice\n")):
+        async with hutch.connect(url, token=token) as client:
+            assert agent.sandbox_id in [found.id for found in await client.list()]
 
 
 async def test_a_failed_turn_raises_its_own_error(agent, model):

@@ -8,7 +8,7 @@ import contextlib
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Literal, Self
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 import httpx
 
@@ -27,12 +27,13 @@ def connect(
 ) -> Client:
     """A client of the server at `url`. Use it in `async with`, or call `close`.
 
-    `token` defaults to HUTCH_TOKEN. Prompts and event streams wait `patience` seconds for a server that is
-    away, and then go on where they were.
+    `token` defaults to the one in the link that `hutch serve` printed, or else to HUTCH_TOKEN. Prompts and
+    event streams wait `patience` seconds for a server that is away, and then go on where they were.
     """
     if not url.startswith(("http://", "https://")):
         raise UsageError("the server's URL starts with http:// or https://")
-    token = token or os.environ.get("HUTCH_TOKEN")
+    url, _, fragment = url.partition("#")
+    token = (token or dict(parse_qsl(fragment)).get("token") or os.environ.get("HUTCH_TOKEN", "")).strip()
     bearer = {"Authorization": f"Bearer {token}"} if token else {}
     return Client(Transport(httpx.URL(url), dict(headers or {}) | bearer, patience))
 
