@@ -112,6 +112,14 @@ def test_limits_end_a_turn_and_a_judge_and_the_work_is_still_judged(hutch, write
     assert (hang["outcome"], hang["detail"]) == ("fail", "the judge did not end within 0.1 s")
 
 
+def test_a_provider_that_never_answers_in_time_is_a_fault_and_not_a_failure(hutch, write_task, steps):
+    steps |= {"stalled": Reply("Late.", delay=600), "overloaded": Failure(529, "overloaded")}
+    for name in steps:
+        write_task(name, budget={"seconds": 1})
+    said = hutch("eval", "tasks", "agent.json", code=3).stderr
+    assert "2 of them: the model gave no answer within the limit of 1 s" in said
+
+
 @pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_container_and_goes_on(hutch, write_task, steps, model, number):
     asked = threading.Event()

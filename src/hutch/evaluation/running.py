@@ -132,14 +132,19 @@ class Run:
 
 async def _work(agent: Agent, prompt: str, limits: Limits, result: Result) -> None:
     result.sandbox, started = agent.sandbox_id, time.monotonic()
+    turn, answered = agent.prompt(prompt, budget=limits), False
     try:
-        turn = await agent.prompt(prompt, budget=limits)
+        async for event in turn:
+            answered = answered or event.type in ("text", "thinking", "tool_start")
     finally:
         result.seconds = round(time.monotonic() - started, 3)
         result.tokens, result.cost_usd = agent.usage.tokens, agent.usage.cost_usd
-    if turn.status == "aborted":
+    end = await turn
+    if end.status == "aborted":
         raise TurnError("the turn was aborted")
-    result.limit = turn.limit
+    if end.limit == "seconds" and not answered:
+        raise TurnError(f"the model gave no answer within the limit of {limits['seconds']:g} s")
+    result.limit = end.limit
 
 
 @contextlib.asynccontextmanager
