@@ -27,6 +27,9 @@ def test_the_mistakes_of_every_task_are_listed_with_their_places(write_task, tmp
     (write_task("c") / "task.json").unlink()
     shutil.rmtree(write_task("d") / "judge")
     write_task("e", {"files": "a file"})
+    linked = write_task("f", {"judge/deep/file": ""}) / "judge"
+    for name, target in {"shared": "../../shared", "deep/up": "../expected", "sh": "/bin/sh"}.items():
+        (linked / name).symlink_to(target)
     with pytest.raises(SpecError) as caught:
         load_tasks(tmp_path / "tasks")
     assert dict(caught.value.problems) == {
@@ -36,6 +39,9 @@ def test_the_mistakes_of_every_task_are_listed_with_their_places(write_task, tmp
         "c/task.json, $": "cannot be read: No such file or directory",
         "d/task.json, $.judge": "uses $JUDGE, but the task has no folder named judge",
         "e/task.json, $": "has files beside it, which must be a folder",
+        "f/task.json, $": (
+            "has the link judge/shared, which leads out of its folder and would be broken in a sandbox"
+        ),
     }
 
 
@@ -44,6 +50,9 @@ def test_a_task_is_the_same_wherever_and_however_it_is_saved(write_task, tmp_pat
     copy = shutil.copytree(folder, tmp_path / "elsewhere")
     terms = {"description": "New.", "judge": "true\r\ntrue", "prompt": "one"}
     (copy / "task.json").write_text(json.dumps(terms, indent=2), encoding="utf-8-sig", newline="\r\n")
+    for litter in ("files/.git/index", "judge/__pycache__/check.pyc"):
+        (copy / litter).parent.mkdir(parents=True)
+        (copy / litter).write_text("changes by itself")
     assert load_tasks(copy)[0].digest == load_tasks(folder)[0].digest
 
 

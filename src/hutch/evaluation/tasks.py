@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import posixpath
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +19,8 @@ from hutch.spec.values import Line, Section, checked_by
 
 TASK_FILE = "task.json"
 PARTS = ("files", "judge", "solution")
+# Merely looking at a task, or trying it by hand, changes these, and no two clones have them alike.
+LITTER = {".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".DS_Store"}
 
 
 def _refuse_blank(text: str) -> None:
@@ -77,8 +81,13 @@ def load_tasks(folder: str | os.PathLike[str]) -> list[Task]:
 def _load(folder: Path) -> Task:
     terms = read_document(folder / TASK_FILE, TaskFile)
     said = terms.model_dump_json(exclude={"description"}, exclude_defaults=True).encode()
-    parts = {name: (folder / name).resolve() for name in ("files", "judge") if (folder / name).is_dir()}
-    task = Task(Path(os.path.abspath(folder)).name, folder, terms, bundles.digest({"": said, **parts})[:16])
+    files = {
+        path.relative_to(folder).as_posix(): path
+        for name in ("files", "judge")
+        if (folder / name).is_dir()
+        for path in _files_in(folder / name)
+    }
+    task = Task(Path(os.path.abspath(folder)).name, folder, terms, bundles.digest({"": said, **files})[:16])
     problems = [
         Problem("$", f"has {name} beside it, which must be a folder")
         for name in PARTS
@@ -86,8 +95,27 @@ def _load(folder: Path) -> Task:
     ]
     if hidden := task.given_away_by(folder / "files"):
         problems.append(Problem("$", f"has files that would show the agent {hidden}"))
-    if "judge" not in parts and any(word in terms.judge for word in ("$JUDGE", "${JUDGE}")):
+    problems += [
+        Problem("$", f"has the link {name}, which leads out of its folder and would be broken in a sandbox")
+        for name, path in files.items()
+        if path.is_symlink() and _leads_out(name, os.readlink(path))
+    ]
+    if not task.part("judge") and any(word in terms.judge for word in ("$JUDGE", "${JUDGE}")):
         problems.append(Problem("$.judge", "uses $JUDGE, but the task has no folder named judge"))
     if problems:
         raise SpecError(problems)
     return task
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for path in sorted(path for path in folder.iterdir() if path.name not in LITTER):
+        if path.is_symlink() or path.is_file():
+            yield path
+        elif path.is_dir():
+            yield from _files_in(path)
+
+
+def _leads_out(link: str, target: str) -> bool:
+    """An absolute link may well mean a file of the image's."""
+    inside = posixpath.dirname(link.partition("/")[2])
+    return posixpath.normpath(posixpath.join(inside, target)).split("/")[0] == ".."
