@@ -68,6 +68,11 @@ def test_whatever_would_show_the_agent_the_judge_is_refused(write_task, spec, tm
         load_tasks(folder)
 
 
+def test_a_spec_that_works_away_from_the_tasks_files_is_refused(write_task, spec):
+    with pytest.raises(UsageError, match='needs a "workdir" in /workspace'):
+        plan(write_task("one"), {**spec, "workdir": "/srv"})
+
+
 def test_a_limit_is_the_callers_or_the_tasks_or_the_specs_or_the_default(write_task, spec):
     [bare] = plan(write_task("bare"), spec)
     assert bare.limits(bare.entrant) == {"seconds": 900, "tokens": 5_000_000}

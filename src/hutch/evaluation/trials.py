@@ -21,6 +21,7 @@ from hutch.spec.supervision import Limits, limits_of
 from hutch.spec.values import is_url
 from hutch.testing.replay import redirected
 from hutch_bridge.clis import find_adapter
+from hutch_bridge.workspace import FOLDER, is_within_workspace
 
 MAX_TRIALS = 100_000
 DEFAULT_SECONDS = 900
@@ -67,6 +68,9 @@ def plan_trials(
         raise UsageError(f'two specs are named {twice!r}; results go by "name", so give each its own')
     if not 0 < len(tasks) * len(entrants) * repeats <= MAX_TRIALS:
         raise UsageError(f"an evaluation has 1 to {MAX_TRIALS:,} trials: tasks times specs times repeats")
+    for spec in (entrant.spec for entrant in entrants):
+        if not is_within_workspace(spec.workdir):
+            raise UsageError(f'{spec.name} needs a "workdir" in {FOLDER}, as a task\'s files are copied there')
     digests, pairs = [_digest(entrant.spec) for entrant in entrants], []
     for task in tasks:
         limits = {**limits_of(task.terms.budget), **budget}
