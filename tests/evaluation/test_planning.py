@@ -103,6 +103,11 @@ async def test_a_result_stands_until_its_spec_task_or_limits_change(write_task, 
     assert await left(spec) == (0, 0)
 
 
+def test_a_patch_keeps_a_link_whose_target_is_not_utf8(tmp_path):
+    Results(tmp_path).save_patch("one", "+caf\udce9")
+    assert (tmp_path / "patches" / "one.patch").read_bytes() == b"+caf\xe9"
+
+
 def test_a_log_that_is_cut_anywhere_loses_only_its_last_line(tmp_path):
     store = Results(tmp_path)
     first, second = (Result(spec="é", task="t", repeat=n, digest="d") for n in (1, 2))

@@ -134,6 +134,12 @@ async def test_files_diff_checkpoints_branch_rewind_and_close(client, agent):
         await branch.prompt("hi")
 
 
+async def test_the_diff_keeps_a_link_whose_target_is_not_utf8(agent, model):
+    model.play(Shell(r"ln -s $'caf\xe9' link"), "Linked.")
+    await agent.prompt("link")
+    assert "+caf\udce9\n" in await agent.diff()
+
+
 async def test_a_large_file_goes_both_ways(agent):
     content = bytes(range(256)) * 8192
     await agent.write_file("deep/large.bin", content)

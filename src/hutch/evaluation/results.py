@@ -83,4 +83,4 @@ class Results:
 
     def save_patch(self, sandbox: str, patch: str) -> None:
         (self.folder / "patches").mkdir(exist_ok=True)
-        (self.folder / "patches" / f"{sandbox}.patch").write_bytes(patch.encode())
+        (self.folder / "patches" / f"{sandbox}.patch").write_bytes(patch.encode(errors="surrogateescape"))

@@ -170,7 +170,7 @@ class RemoteAgent:
         return CheckpointView(**left.json())
 
     async def diff(self) -> str:
-        return (await self._send("GET", "/diff")).content.decode()
+        return (await self._send("GET", "/diff")).content.decode(errors="surrogateescape")
 
     async def read_bytes(self, path: str) -> bytes:
         return (await self._send("GET", "/files", params={"path": path})).content

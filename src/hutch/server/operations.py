@@ -136,7 +136,8 @@ async def rewind(call: Call, body: shapes.Rewind) -> CheckpointView:
 
 async def diff(call: Call) -> Response:
     """What has changed in the workspace, as a git patch."""
-    return Response(await work.diff(call.row.id), headers=DOWNLOAD, media_type=BYTES)
+    patch = (await work.diff(call.row.id)).encode(errors="surrogateescape")
+    return Response(patch, headers=DOWNLOAD, media_type=BYTES)
 
 
 async def read_file(call: Call, query: shapes.FilePath) -> Response:
