@@ -7,6 +7,8 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from hutch import Agent
+from hutch.agent import housekeeping
 from hutch.agent.visit import claimed
 from hutch.events import Text
 from hutch.ledger import Change, Claim, EventRow, open_ledger
@@ -166,3 +168,29 @@ async def test_the_page_asks_for_the_token_and_opens_a_long_log_at_its_end(page,
     for count in (5000, 15000):
         await expect(page.locator("#events")).to_have_text("".join(event.text for event in events[-count:]))
         await button(page, "Show earlier events").click()
+
+
+async def test_names_colours_and_goals_are_legible_and_a_draft_stays_with_its_sandbox(
+    page, command, spec, model
+):
+    (command.folder / "project").mkdir()
+    (command.folder / "project" / "old").write_text("kept\n")
+    await command.start({**spec, "workspace": "project"})
+    async with command.connect() as client:
+        one, other = [(await client.load("coder", key=key)).sandbox_id for key in ("one", "other")]
+    await housekeeping.stop(one)
+    work = r"""printf '\e[31mred\e[0m'; mkdir 'a b'; echo 1 >'a b/c'; echo 2 >'"café"'; mv old new"""
+    model.play(Shell(work), "Done.")
+    async with Agent.resume(one) as agent:
+        await agent.pursue("Work.", until="test -e new")
+
+    await page.goto(f"{command.url}#token=alice&sandbox={one}")
+    await expect(page.locator(".output")).to_have_text("red")
+    await expect(page.get_by_text("Round 1: test -e new exited 0")).to_be_visible()
+    await page.get_by_role("tab", name="Diff").click()
+    await expect(page.locator(".file code")).to_have_text(['"café"', "a b/c", "old → new"])
+
+    await page.get_by_label("Message").fill("for one")
+    for sandbox, draft in ((other, ""), (one, "for one")):
+        await page.locator(f'nav a[data-key="{sandbox}"]').click()
+        await expect(page.get_by_label("Message")).to_have_value(draft)

@@ -19,7 +19,7 @@ export function drawDiff(patch) {
     const summary = el(
       "summary",
       "",
-      el("code", "", revealed(head[0].replace(/^diff --git .* ("?)b\//, "$1"))),
+      el("code", "", revealed(nameIn(head))),
       el("span", "change", [...new Set(change.filter(Boolean))].join(", ").replace("GIT ", "")),
       el("span", "plus", `+${count("+")}`),
       el("span", "minus", `−${count("-")}`),
@@ -32,6 +32,21 @@ export function drawDiff(patch) {
     root.append(file);
   }
   return root;
+}
+
+/** A name can hold " b/" itself, but unless the file was renamed, the header's two halves are alike. */
+function nameIn(head) {
+  const renamed = head.flatMap((line) => line.match(/^rename (?:from|to) (.*)/)?.[1] ?? []);
+  if (renamed.length) return renamed.map(unquoted).join(" → ");
+  const both = head[0].slice("diff --git ".length);
+  return unquoted(both.slice(0, (both.length - 1) / 2)).slice("a/".length);
+}
+
+/** Git writes each byte beyond ASCII in octal. Its escapes of control characters are left to be seen. */
+function unquoted(name) {
+  if (name[0] !== '"') return name;
+  const decoded = (run) => new TextDecoder().decode(Uint8Array.from(run.match(/\d+/g), (byte) => parseInt(byte, 8)));
+  return name.slice(1, -1).replace(/\\(["\\])|(?:\\[0-7]{3})+/g, (run, plain) => plain ?? decoded(run));
 }
 
 function drawHunks(lines) {

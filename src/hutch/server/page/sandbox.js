@@ -6,6 +6,7 @@ import { Timeline, describeArguments, innermost } from "./timeline.js";
 const WINDOW = 5000; // a log opens at its end, so its length does not matter
 const TABS = ["timeline", "diff", "checkpoints"];
 const NEWS = /^(turn_|approval_|checkpoint|usage)/;
+const drafts = new Map(); // by sandbox, so that what was meant for one agent is never sent to another
 
 export function showState(element, sandbox) {
   const state = sandbox.approvals ? "waiting" : sandbox.state;
@@ -26,12 +27,14 @@ export class SandboxView {
     this.id = id;
     this.#onNews = onNews;
     for (const part of ["name", "state", "facts", "approvals", "saved", "diff"]) $(part).replaceChildren();
+    $("message").value = drafts.get(id) ?? "";
     this.#bind();
     this.#showTab("timeline");
     this.#read(WINDOW);
   }
 
   leave() {
+    drafts.set(this.id, $("message").value);
     this.#leaving.abort();
     this.#reading.abort();
   }
@@ -126,8 +129,9 @@ export class SandboxView {
     if (!message.trim()) return;
     const busy = !$("abort").hidden;
     await this.#api("POST", steering ? "/steer" : "/turns", { message });
-    if ($("message").value === message) $("message").value = "";
+    if (drafts.get(this.id) === message) drafts.delete(this.id);
     if (!this.#shown) return;
+    if ($("message").value === message) $("message").value = "";
     this.#pinned = true;
     this.#showTab("timeline");
     if (busy && !steering) notify("Queued. It starts when the running turn ends.");

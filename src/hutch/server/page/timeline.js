@@ -1,6 +1,7 @@
 import { el, revealed, spent } from "./dom.js";
 
 const MAIN_ARGUMENTS = ["command", "cmd", "path", "file_path", "pattern", "query", "url", "task", "prompt"];
+const TERMINAL_CODES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
 function mainArgument(args) {
   return MAIN_ARGUMENTS.find((name) => typeof args[name] === "string") ?? Object.keys(args)[0];
@@ -56,10 +57,10 @@ export class Timeline {
       tool.gist.textContent = (typeof main === "string" ? main : JSON.stringify(main)).slice(0, 300);
       tool.body.prepend(describeArguments(event.args));
     },
-    tool_update: (event) => this.#tool(event).output.append(event.partial_result),
+    tool_update: (event) => this.#tool(event).output.append(event.partial_result.replace(TERMINAL_CODES, "")),
     tool_end: (event) => {
       const tool = this.#tool(event);
-      tool.output.textContent = event.result;
+      tool.output.textContent = event.result.replace(TERMINAL_CODES, "");
       if (event.is_error) mark(tool, "failed");
       else mark(tool, "done", duration(Date.parse(event.time) - tool.since));
       this.#tools.delete(event.tool_call_id);
@@ -81,6 +82,8 @@ export class Timeline {
       const label = event.label ? ` (${event.label})` : "";
       this.#note(`${verb[event.action]} checkpoint ${event.checkpoint}${label}`, "rule");
     },
+    goal_round: (event) => this.#fold(`Round ${event.round}: ${event.command} exited ${event.exit_code}`, event.output),
+    sent_back: (event) => event.by !== "goal" && this.#fold("The reply was sent back", event.message),
     compaction: (event) => this.#fold("The conversation was compacted", event.summary),
     network_denied: (event) => this.#note(`Blocked ${event.host}:${event.port}: ${event.reason}`, "warning"),
     custom: (event) => this.#fold(event.name, JSON.stringify(event.data, null, 2)),
