@@ -81,6 +81,13 @@ def test_a_limit_is_the_callers_or_the_tasks_or_the_specs_or_the_default(write_t
     assert trial.limits(trial.entrant) == {"costUsd": 2, "seconds": 1, "modelCalls": 2, "tokens": 3}
 
 
+def test_the_default_limit_leaves_a_subagent_with_no_price_free_to_work(write_task, spec, tmp_path):
+    (tmp_path / "local.json").write_text(json.dumps(spec))
+    leader = {**spec, "prices": {"input": 1, "output": 1}, "agents": {"local": str(tmp_path / "local.json")}}
+    [trial] = plan(write_task("one"), leader)
+    assert trial.limits(trial.entrant) == {"seconds": 900, "tokens": 5_000_000}
+
+
 async def test_a_result_stands_until_its_spec_task_or_limits_change(write_task, spec, tmp_path):
     folder, out, dotfile = write_task("one", {"files/a": "1"}), tmp_path / "out", tmp_path / "dotfile"
     dotfile.write_text("1")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from hutch.errors import UsageError
 from hutch.evaluation.tasks import Task
 from hutch.images import bundles
 from hutch.images.plan import base_image
-from hutch.spec.access import without_keys
+from hutch.spec.access import resolve, without_keys
 from hutch.spec.checking import Checked, check
 from hutch.spec.model import AgentSpec
 from hutch.spec.reading import SpecSource, as_spec
@@ -53,8 +54,10 @@ class Trial:
 
     def limits(self, entrant: Checked) -> Limits:
         """The defaults, unless the spec, the task or the caller names the same limit."""
-        spec, access = entrant.spec, entrant.access
-        priced = is_priced(spec, access, (access.provider, spec.model))
+        spec = entrant.spec
+        # Under a cost limit, every call of a sub-agent whose model has no price would be refused.
+        team = [(spec, entrant.access), *((sub, resolve(sub, os.environ)) for sub in _family(spec)[1:])]
+        priced = all(is_priced(member, access, (access.provider, member.model)) for member, access in team)
         spending: Limits = {"costUsd": DEFAULT_COST_USD} if priced else {"tokens": DEFAULT_TOKENS}
         return {"seconds": DEFAULT_SECONDS, **spending, **limits_of(spec.budget), **self.budget}
 
@@ -70,7 +73,7 @@ def plan_trials(
         raise UsageError(f"an evaluation has 1 to {MAX_TRIALS:,} trials: tasks times specs times repeats")
     for spec in (entrant.spec for entrant in entrants):
         if not is_within_workspace(spec.workdir):
-            raise UsageError(f'{spec.name} needs a "workdir" in {FOLDER}, as a task\'s files are copied there')
+            raise UsageError(f'{spec.name} needs a "workdir" in {FOLDER}, where tasks are copied')
     digests, pairs = [_digest(entrant.spec) for entrant in entrants], []
     for task in tasks:
         limits = {**limits_of(task.terms.budget), **budget}
