@@ -16,15 +16,17 @@ if TYPE_CHECKING:
 
 POLL_INTERVAL = 0.05
 
-State = Literal["starting", "working", "parked", "idle", "stopped", "missing", "closed", "untracked"]
+State = Literal[
+    "starting", "abandoned", "working", "parked", "idle", "stopped", "missing", "closed", "untracked"
+]
 
 
 @dataclass(frozen=True)
 class SandboxInfo:
     """A sandbox, as the ledger and the engine together see it.
 
-    `parked` has an unfinished turn and no owner. `missing` has lost its container. `untracked` is a
-    container with hutch's label that this ledger does not know.
+    `abandoned` lost its maker before it was ready. `parked` has an unfinished turn and no owner. `missing`
+    has lost its container. `untracked` is a container with hutch's label that this ledger does not know.
     """
 
     id: str
@@ -126,8 +128,8 @@ def _describe(row: SandboxRow, container: Container | None, busy: bool) -> Sandb
     state: State
     if row.status == "closed":
         state = "closed"
-    elif row.status == "creating" and row.owner:
-        state = "starting"
+    elif row.status == "creating":
+        state = "starting" if row.owner else "abandoned"
     elif not container:
         state = "missing"
     elif busy:

@@ -212,6 +212,7 @@ async def test_a_key_whose_maker_died_is_made_anew(spec):
         maker.kill()
         await maker.wait()
 
+    assert await state_of(abandoned) == "abandoned"
     async with Agent.open(spec, key="shared") as agent:
         assert agent.sandbox_id != abandoned
     assert not container_of(abandoned)

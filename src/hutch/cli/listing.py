@@ -10,7 +10,8 @@ from hutch.cli.arguments import JSON, SANDBOX, VERBOSE, Argument, flag, takes
 from hutch.cli.screen import DIM, GREEN, RED, YELLOW, Piece, err, heading, out
 from hutch.cli.wording import ago, dollars
 
-STYLES = {"working": GREEN, "parked": YELLOW, "missing": RED, "closed": DIM, "untracked": DIM}
+STYLES = {"working": GREEN, "parked": YELLOW, "missing": RED}
+STYLES |= dict.fromkeys(("abandoned", "closed", "untracked"), DIM)
 
 
 @takes(

@@ -62,7 +62,7 @@ async def get_sandbox(call: Call) -> SandboxView:
 async def close_sandbox(call: Call) -> None:
     """Abort any turn and delete the sandbox. Its log, and any unapplied work, are kept."""
     state = (await get_sandbox(call)).state
-    if state == "missing" and not call.row.owner:  # with no container, it cannot be resumed to be closed
+    if state in ("missing", "abandoned") and not call.row.owner:  # it cannot be resumed to be closed
         await housekeeping.remove(call.row.id)
     elif state != "closed":
         await call.fleet.dismiss(call.tag, await call.agent())
