@@ -12,6 +12,8 @@ from hutch.agent import housekeeping, session
 from hutch.drivers import open_driver
 from hutch.errors import EngineUnreachableError, StorageError
 from hutch.images.build import build
+from hutch.images.marks import layer_tag
+from hutch.images.plan import keys, plan
 from hutch.settings import load_settings
 from hutch.spec.checking import check
 from hutch.testing import Reply, ScriptedModel, Shell
@@ -26,11 +28,11 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 async def private_engine(isolated):
     with ScriptedModel() as model:
-        snapshot = await build(open_driver(), check({"name": "test", "cli": "pi", **model.spec()}))
-    layers = (await open_driver().image(snapshot.image)).layers
-    tags = [
-        tag for i in await open_driver().images() if i.layers == layers[: len(i.layers)] for tag in i.tags
-    ]
+        checked = check({"name": "test", "cli": "pi", **model.spec()})
+    await build(open_driver(), checked)
+    # By key: if two builds have raced, the CLI's tag is on an image that the snapshot does not stand on.
+    base = await open_driver().image(load_settings().base_image)
+    tags = map(layer_tag, keys(base.id, plan(checked.spec, [], base.user)))
     # A socket's path must be short.
     with tempfile.TemporaryDirectory() as folder, small_disk(Path(folder, "disk"), "6g"):
         engine = Engine(Path(folder))
