@@ -29,11 +29,11 @@ class PostgresServer:
     def crash(self):
         self.control("stop", "-m", "immediate")
 
-    def new_database(self):
+    def new_database(self, encoding="UTF8"):
         """The URL of an empty database."""
         name = f"ledger{next(self._names)}"
         with psycopg.connect(self._url("postgres"), autocommit=True) as admin:
-            admin.execute(f"CREATE DATABASE {name}")
+            admin.execute(f"CREATE DATABASE {name} ENCODING {encoding} LOCALE 'C' TEMPLATE template0")
         return self._url(name)
 
     def _url(self, database):

@@ -5,13 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psycopg
 import pytest
 
 from hutch import Agent, OwnershipError, StorageError, UsageError
 from hutch.agent import housekeeping
-from hutch.ledger import open_ledger
+from hutch.ledger import Ledger, open_ledger
 from hutch.ledger.postgres import Postgres
 from hutch.testing import Reply, Shell
 from rig import first, until
@@ -119,3 +120,27 @@ async def test_a_wrong_address_is_named_at_once_without_its_password(monkeypatch
     monkeypatch.setenv("HUTCH_LEDGER", "mysql://example.com/db")
     with pytest.raises(UsageError, match="postgresql://"):
         open_ledger()
+
+
+async def test_a_database_with_no_encoding_holds_any_text_and_a_narrow_one_is_refused(postgres):
+    ledger = Ledger(Postgres(postgres.new_database("SQL_ASCII")))
+    await ledger.create("one", "test", "clé 🐇", {}, {})
+    assert (await ledger.find("clé 🐇")).key == "clé 🐇"
+    with pytest.raises(StorageError, match=r"LATIN1.*UTF8"):
+        await Ledger(Postgres(postgres.new_database("LATIN1"))).sandboxes()
+
+
+async def test_all_callers_share_one_wait_for_each_outage(url, postgres, monkeypatch):
+    ledger = open_ledger()
+    await ledger.sandboxes()
+    monkeypatch.setattr("hutch.ledger.postgres.PATIENCE", 1)
+    for _ in range(2):
+        postgres.crash()
+        try:
+            began = time.monotonic()
+            outcomes = await asyncio.gather(*(ledger.sandboxes() for _ in range(20)), return_exceptions=True)
+            assert 1 < time.monotonic() - began < 15
+            assert {type(outcome) for outcome in outcomes} == {StorageError}
+        finally:
+            postgres.start()
+        assert await ledger.sandboxes() == []

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
+from tenacity import Retrying, retry_if_exception, wait_exponential
 
 from hutch.errors import StorageError, UsageError
 from hutch.ledger import schema
@@ -27,6 +27,8 @@ LEASE = 15
 RENEWAL = 3
 PATIENCE = 120  # for a server that restarts, or fails over
 SETUP_LOCK = int.from_bytes(b"hutch", "big")
+# The second, which a server that was set up with no locale has, stores whatever bytes it is given.
+ENCODINGS = ("UTF8", "SQL_ASCII")
 
 # A frozen host must not hold its row locks, and a vanished server must be noticed.
 _SESSION = "SET search_path = hutch; SET idle_in_transaction_session_timeout = '10s'"
@@ -68,7 +70,7 @@ class _Connection:
 class Postgres:
     def __init__(self, url: str) -> None:
         try:
-            self._options: dict[str, Any] = {**_DEFAULTS, **conninfo_to_dict(url)}
+            self._options: dict[str, Any] = {**_DEFAULTS, **conninfo_to_dict(url), "client_encoding": "UTF8"}
         except psycopg.Error:
             # Its message would quote the URL, password and all.
             raise UsageError(
@@ -76,6 +78,7 @@ class Postgres:
             ) from None
         self._db: _Connection | None = None
         self._reached = False
+        self._away_since: float | None = None
         self._writer = os.urandom(8).hex()
         self._writes = 0
 
@@ -84,7 +87,9 @@ class Postgres:
         result: list[T] = []
 
         def attempt() -> T:
-            db = self._db = self._db if self._db and not self._db.raw.closed else self._open()
+            if not self._db or self._db.raw.closed:
+                self._db = self._open()
+            db = self._db
             if not write:
                 return query(db)
             # A commit whose answer was lost may have happened. Each one leaves its number, which tells.
@@ -106,15 +111,17 @@ class Postgres:
 
         patiently = Retrying(
             retry=retry_if_exception(self._was_cut_off),
-            stop=stop_after_delay(PATIENCE),
+            stop=lambda _: self._outage() > PATIENCE,
             wait=wait_exponential(0.05, max=1),
             reraise=True,
         )
         try:
             return patiently(attempt)
         except psycopg.Error as error:
-            place = f"{self._options.get('host', 'localhost')}/{self._options.get('dbname', '')}"
-            raise StorageError(f"the ledger at {place} failed: {str(error).strip()}") from None
+            raise self._failure(str(error).strip()) from None
+        finally:
+            if self._db and not self._db.raw.closed:
+                self._away_since = None
 
     def announce(self, db: Connection, owner: str) -> None:
         own = self._connect()
@@ -140,8 +147,20 @@ class Postgres:
         """A server that was never reached is a wrong address, which waiting would only hide."""
         return isinstance(error, psycopg.Error) and self._reached and (not self._db or self._db.raw.closed)
 
+    def _outage(self) -> float:
+        """Queries run one at a time, so they share one wait: each agent would otherwise add its own."""
+        self._away_since = self._away_since or time.monotonic()
+        return time.monotonic() - self._away_since
+
+    def _failure(self, reason: str) -> StorageError:
+        place = f"{self._options.get('host', 'localhost')}/{self._options.get('dbname', '')}"
+        return StorageError(f"the ledger at {place} failed: {reason}")
+
     def _connect(self) -> psycopg.Connection[Any]:
         raw = psycopg.connect(**self._options, autocommit=True)
+        if (encoding := raw.info.parameter_status("server_encoding")) not in ENCODINGS:
+            raw.close()
+            raise self._failure(f"its encoding, {encoding}, cannot hold all text; use a database in UTF8")
         raw.execute(_SESSION)
         return raw
 
