@@ -114,3 +114,12 @@ async def test_the_first_post_stands_and_a_closed_sandbox_frees_its_key(ledger, 
     await ledger.write(Claim(row.id, row.epoch), Change(status="closed"))
     assert await ledger.create("two", "test", "key", {}, {})
     assert (await ledger.find("key")).id == "two"
+
+
+async def test_a_listing_asks_once_whether_each_owner_is_alive(ledger, monkeypatch):
+    for number in range(5):
+        await ledger.create(f"id{number}", "test", None, {}, {})
+    asked = []
+    for database in (Sqlite, Postgres):
+        monkeypatch.setattr(database, "is_alive", lambda *call: not asked.append(call))
+    assert all(row.owner for row in await ledger.sandboxes()) and len(asked) == 1

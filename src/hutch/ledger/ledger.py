@@ -298,10 +298,10 @@ class Ledger:
         return found[0]
 
     def _select(self, db: Connection, where: str, *parameters: Any) -> list[SandboxRow]:
-        rows = []
+        rows, is_alive = [], functools.cache(lambda owner: self._database.is_alive(db, owner))
         for row in db.execute(f"{_SANDBOX} {where}", parameters).fetchall():
             id_, key, name, status, token, owner, epoch, last_seq, boot, n, created, updated = row[:-2]
-            owner = owner if token and self._database.is_alive(db, token) else None
+            owner = owner if token and is_alive(token) else None
             usage, facts = map(json.loads, row[-2:])
             rows.append(
                 SandboxRow(
