@@ -36,6 +36,7 @@ LOGIN_LIFE = 600
 @dataclass(frozen=True)
 class Login:
     config: Any
+    context: str | None  # None for the host's own service account
     namespace: str
     tls: ssl.SSLContext
     proxy: str | None
@@ -112,6 +113,9 @@ class Api:
             )
         except httpx.HTTPError as error:
             raise _unreachable(login, error) from None
+        # Another reason for a 409: it lost a race to update a quota, and so nothing was made.
+        if method == "POST" and answer.status_code == 409 and "AlreadyExists" not in answer.text:
+            raise _error_for(answer)
         if not answer.is_success and answer.status_code not in tolerated:
             raise _error_for(answer)
         return answer
@@ -119,26 +123,33 @@ class Api:
     def _credentials(self) -> tuple[Login, dict[str, str]]:
         with self._logging_in:
             if not self._current or time.monotonic() - self._current.made > LOGIN_LIFE:
-                self._current = _log_in(self._kubeconfig)
+                self._current = _log_in(self._kubeconfig, self._current)
             settings = self._current.config.auth_settings().values()
             return self._current, {setting["key"]: setting["value"] for setting in settings}
 
 
-def _log_in(kubeconfig: str | None) -> Login:
-    """As kubectl does: the kubeconfig's current context, or else the host's own service account."""
+def _log_in(kubeconfig: str | None, last: Login | None) -> Login:
+    """As kubectl does: the kubeconfig's current context, or else the host's own service account.
+
+    A later login stays where the last one was, with its sandboxes, wherever kubectl has moved on to.
+    """
     import kubernetes.config
     from kubernetes.client import Configuration
 
     loaders: Any = kubernetes.config  # which has no types
-    config, usual = Configuration(), os.path.expanduser("~/.kube/config")
+    config, file = Configuration(), kubeconfig or os.path.expanduser("~/.kube/config")
     try:
-        if not kubeconfig and not os.path.exists(usual) and IN_CLUSTER_NAMESPACE.exists():
-            loaders.load_incluster_config(config)
-            namespace = IN_CLUSTER_NAMESPACE.read_text().strip()
+        if last:
+            context, namespace = last.context, last.namespace
+        elif not kubeconfig and not os.path.exists(file) and IN_CLUSTER_NAMESPACE.exists():
+            context, namespace = None, IN_CLUSTER_NAMESPACE.read_text().strip()
         else:
-            loaders.load_kube_config(kubeconfig or usual, client_configuration=config, persist_config=False)
-            _, context = loaders.list_kube_config_contexts(kubeconfig or usual)
-            namespace = context["context"].get("namespace") or "default"
+            _, current = loaders.list_kube_config_contexts(file)
+            context, namespace = current["name"], current["context"].get("namespace") or "default"
+        if context is None:
+            loaders.load_incluster_config(config)
+        else:
+            loaders.load_kube_config(file, context, config, persist_config=False)
         tls = ssl.create_default_context(cafile=config.ssl_ca_cert)
         tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # which many clusters' own authorities fail
         if not config.verify_ssl:
@@ -146,15 +157,13 @@ def _log_in(kubeconfig: str | None) -> Login:
         if config.cert_file:
             tls.load_cert_chain(config.cert_file, config.key_file)
     except Exception as error:  # the loader lets through those of YAML, files and login plugins
-        raise UsageError(
-            f"no cluster can be read from {kubeconfig or usual} ({error}); set KUBECONFIG"
-        ) from None
+        raise UsageError(f"no cluster can be read from {file} ({error}); set KUBECONFIG") from None
     is_local = urlsplit(config.host).hostname in ("localhost", "127.0.0.1", "::1")
     proxy = None if is_local else get_environ_proxies(config.host).get("https")
     if config.proxy != Configuration().proxy:  # the kubeconfig's own
         proxy = config.proxy
     http = httpx.Client(verify=tls, proxy=proxy, trust_env=False, timeout=TIMEOUT)
-    return Login(config, namespace, tls, proxy, http, time.monotonic())
+    return Login(config, context, namespace, tls, proxy, http, time.monotonic())
 
 
 def _path(kind: str, name: str = "") -> str:
@@ -176,7 +185,7 @@ def _error_for(answer: httpx.Response) -> EngineError:
         reason = answer.json()["message"]
     except (ValueError, LookupError, TypeError):
         reason = answer.text[:500].strip()
-    if status in (429, 502, 503, 504):
+    if status in (409, 429, 502, 503, 504):
         return EngineUnreachableError(f"the cluster is busy or down ({status}): {reason}")
     if status == 401:
         return Refusal("the cluster did not accept the kubeconfig's credentials; log in again")
