@@ -10,7 +10,8 @@ import pytest
 
 from cluster.conformance import *  # noqa: F403
 from cluster.node import running_node
-from hutch import Agent, BuildError, EngineError
+from hutch import Agent, BuildError, EngineError, SandboxError
+from hutch.agent import housekeeping
 from hutch.agent.visit import claimed
 from hutch.drivers import open_driver
 from hutch.drivers.kubernetes import isolation, pods
@@ -164,6 +165,22 @@ async def test_an_upgrade_keeps_a_users_folders_and_refreshes_the_bridge(spec, m
     async with Agent.resume(agent.sandbox_id) as resumed:
         found = await resumed.sandbox.exec("cat made ~/own /opt/hutch/hutch_bridge/newer.py /tmp/x")
     assert found.stdout.split() == ["edited", "home", "newer"]
+
+
+async def test_a_sandbox_is_not_forgotten_from_another_namespace(node, spec, move_to):
+    agent = await Agent.load(spec)
+    await agent.stop()
+    move_to("lax")
+    with pytest.raises(SandboxError, match=r"never at \S+ namespace lax"):
+        await Agent.resume(agent.sandbox_id)
+    with pytest.raises(SandboxError, match=r"was made at \S+ namespace enforced"):
+        await housekeeping.remove(agent.sandbox_id)
+    [kept] = [each for each in await housekeeping.prune(older_than=0) if each.id == agent.sandbox_id]
+    assert "namespace enforced" in kept.kept_because
+
+    move_to("enforced")
+    await housekeeping.remove(agent.sandbox_id)
+    assert left_of(node, agent.sandbox_id) == []
 
 
 async def test_a_pod_has_no_way_in_to_the_cluster_even_if_the_policy_comes_late(node, spec, move_to):

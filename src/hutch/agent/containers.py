@@ -100,6 +100,14 @@ async def clear_away(driver: Driver, ledger: Ledger, row: SandboxRow) -> None:
             await driver.remove_image(image.tags[0] if image.tags else image.id)
 
 
+async def elsewhere(driver: Driver, row: SandboxRow) -> str | None:
+    """Where a sandbox was made, if it is not here. It only looks missing, and may be whole there."""
+    place: str | None = row.facts.get("place")
+    if row.status == "closed" or place in (None, await driver.place()):
+        return None
+    return None if await driver.container(row.facts["container"]) else place
+
+
 def checkpoint_tag(sandbox: str, number: int) -> str:
     return f"{marks.CHECKPOINTS}:{sandbox}-{number}"
 

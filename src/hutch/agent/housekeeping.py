@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from hutch.agent.containers import clear_away, require_open
+from hutch.agent.containers import clear_away, elsewhere, require_open
 from hutch.agent.opening import resume
 from hutch.agent.visit import claimed, visit
 from hutch.agent.work import has_unapplied_work
@@ -84,6 +84,8 @@ async def remove(name: str, *, force: bool = False) -> str:
         return name
     if not force and found.owner:
         raise OwnershipError(f"sandbox {found.id} is in use by {found.owner}; stop it first, or use --force")
+    if not force and (place := await elsewhere(driver, found)):
+        raise SandboxError(f"sandbox {found.id} was made at {place}; remove it from there, or use --force")
     if not force and await has_unapplied_work(found.id):
         advice = f"see `hutch diff {found.id}`, then apply it, or drop it with --force"
         raise SandboxError(f"sandbox {found.id} has work that was never applied; {advice}")
@@ -115,6 +117,9 @@ async def prune(*, older_than: float = WEEK, dry_run: bool = False, force: bool 
         container = row.facts["container"]
         in_use = container in running or (row.id in busy and container in present)
         if row.owner or (row.status != "creating" and (in_use or row.updated > cutoff)):
+            continue
+        if place := await elsewhere(driver, row):
+            report.append(Pruned("sandbox", row.id, row.name, f"it was made at {place}"))
             continue
         if not force and await has_unapplied_work(row.id):
             report.append(Pruned("sandbox", row.id, row.name, "it has work that was never applied"))

@@ -186,6 +186,7 @@ async def _create(
         "spec": stored,
         "leader": leader and leader.session.id,
         "container": container_name(sandbox),
+        "place": await driver.place(),
         "bridge": bundles.bridge_version(),
     }
     creating = asyncio.ensure_future(ledger.create(sandbox, spec.name, key, facts, Usage().model_dump()))

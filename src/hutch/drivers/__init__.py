@@ -68,6 +68,9 @@ class Driver(Protocol):
     def registry(self) -> str | None:
         """Where its snapshots are pushed to, if it cannot build them."""
 
+    async def place(self) -> str:
+        """Where its containers are. This asks no engine."""
+
     async def describe(self) -> str:
         """The engine's version and address, for people."""
 

@@ -73,6 +73,9 @@ class DockerDriver:
         client._version, self._is_podman = version["ApiVersion"], "Podman" in str(version.get("Components"))
         return client
 
+    async def place(self) -> str:
+        return self.endpoint
+
     async def describe(self) -> str:
         version = await self._ask(lambda: self._api.version())
         return f"{'Podman' if self._is_podman else 'Docker'} {version['Version']} at {self.endpoint}"

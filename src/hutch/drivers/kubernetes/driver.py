@@ -50,9 +50,12 @@ class KubernetesDriver:
     def registry(self) -> str:
         return configured_repository()
 
+    async def place(self) -> str:
+        return await self._api.place()
+
     async def describe(self) -> str:
         await self._api.find(PODS, limit="1")  # anyone may ask for the version
-        return f"Kubernetes {await self._api.version()} at {await self._api.place()}"
+        return f"Kubernetes {await self._api.version()} at {await self.place()}"
 
     async def create(self, blueprint: Blueprint) -> None:
         saved = await self._checkpoints(blueprint.image)
@@ -150,7 +153,7 @@ class KubernetesDriver:
     async def _volume(self, name: str) -> Volume:
         if volume := volume_of(await self._api.get(CLAIMS, name)):
             return volume
-        raise SandboxError("the sandbox's volume has been removed")
+        raise SandboxError(f"the sandbox's volume has been removed, or was never at {await self.place()}")
 
     async def _volumes(self, selector: str) -> list[Volume]:
         return list(filter(None, map(volume_of, await self._api.find(CLAIMS, labelSelector=selector))))
