@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from hutch import Agent, BuildError, Pool, SpecError, UsageError, sync
+from hutch.agent import housekeeping
 from hutch.testing import ToolCall
 from rig import container_of, docker, until
 
@@ -124,12 +125,14 @@ async def test_a_killed_hosts_spares_are_reclaimed_but_never_a_sandbox_that_some
     finally:
         host.kill()
         await host.communicate()
-    await (await Agent.resume(resumed)).detach()
+    async with Agent.resume(resumed) as agent:
+        await (branch := await agent.branch()).detach()
+    await housekeeping.stop(abandoned)
 
     async with Pool(spec):
         pass
 
-    assert await sandboxes() == {acquired, resumed}
+    assert await sandboxes() == {acquired, resumed, branch.sandbox_id}
     assert not container_of(abandoned)
     assert container_of(acquired)
 

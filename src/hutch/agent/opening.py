@@ -61,7 +61,7 @@ async def load(
     limits = _limits(checked.spec)
     snapshot = await build(open_driver(), checked, rebuild=rebuild, on_progress=on_progress)
     facts = {"image": snapshot.image, "user": snapshot.user, "from_snapshot": snapshot.cached, **limits}
-    facts["spare"] = spare  # a pool's, until it is acquired
+    facts["spare"] = spare  # a pool's, until it is acquired or resumed
     return await _create(
         checked, key, facts, bundles.bridge_version(), lambda new: new.work.copy_in(on_progress), kit, leader
     )
@@ -260,7 +260,8 @@ def _spec_to_resume(
         raise UsageError(
             f"sandbox {row.id} was switched to {facts['model']['provider']}, whose key is not set"
         )
-    return Checked(spec, [], access, given), {**facts, "spec": without_keys(spec).to_dict()}
+    facts |= {"spec": without_keys(spec).to_dict(), "spare": False}
+    return Checked(spec, [], access, given), facts
 
 
 async def _refuse_subagent(row: SandboxRow) -> None:

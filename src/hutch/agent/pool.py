@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from hutch.agent import opening
+from hutch.agent.containers import elsewhere
 from hutch.agent.front import Agent, opening_agent
 from hutch.agent.parts import Parts
 from hutch.agent.supervision.kit import Kit
 from hutch.agent.visit import claimed
 from hutch.awaitable import Opening
+from hutch.drivers import open_driver
 from hutch.errors import HutchError, OwnershipError, SandboxError, UsageError
 from hutch.ledger import open_ledger
 from hutch.spec.reading import SpecSource, as_spec
@@ -255,14 +257,14 @@ async def _delete(spare: _Spare) -> None:
 
 
 async def _reclaim() -> None:
-    """Delete the spares of hosts that have died. A second epoch means that someone has resumed one."""
+    """Delete the spares of hosts that have died."""
     rows = await open_ledger().sandboxes()
-    left = [row.id for row in rows if row.facts.get("spare") and row.epoch == 1 and not row.owner]
+    left = [row.id for row in rows if row.facts.get("spare") and not row.owner]
     await finish(asyncio.gather(*map(_reclaim_one, left)))
 
 
 async def _reclaim_one(sandbox: str) -> None:
     with contextlib.suppress(HutchError):
         async with claimed(sandbox) as row:
-            if row.facts["spare"] and row.epoch == 2:
+            if row.facts["spare"] and not await elsewhere(open_driver(), row):
                 await opening.discard(row)
