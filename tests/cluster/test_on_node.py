@@ -38,7 +38,7 @@ ELSEWHERE = {
 def hutch(*words, cwd):
     done = subprocess.run([sys.executable, "-m", "hutch", *words], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return done.stdout or done.stderr
 
 
 def push(spec, folder):
@@ -245,6 +245,13 @@ async def test_an_image_that_was_never_pushed_or_cannot_be_pulled_is_named(node,
             await Agent.load(spec)
     finally:
         await only_for_the_host.close()
+
+
+def test_a_new_host_passes_the_doctor_and_is_told_where_the_images_are(node, postgres, monkeypatch, tmp_path):
+    monkeypatch.setenv("HUTCH_LEDGER", postgres.new_database())
+    monkeypatch.setenv("HUTCH_HOME", str(tmp_path / "unmade"))
+    assert "0 open in PostgreSQL" in hutch("doctor", cwd=tmp_path)
+    assert node.registry in hutch("images", cwd=tmp_path)
 
 
 def test_an_evaluation_runs_its_tasks_as_pods(node, tmp_path):

@@ -60,6 +60,8 @@ async def _base_image() -> Finding:
 
 async def _ledger() -> Finding:
     rows = await open_ledger().sandboxes()
+    if load_settings().ledger:
+        return "ok", f"{len(rows)} open in PostgreSQL; the state folder is {state_dir()}"
     return "ok", f"{len(rows)} open in {state_dir()}, with {size(shutil.disk_usage(state_dir()).free)} free"
 
 

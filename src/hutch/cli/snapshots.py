@@ -11,6 +11,7 @@ from hutch.cli.progress import Steps
 from hutch.cli.screen import err, heading, out
 from hutch.cli.specs import find_spec
 from hutch.cli.wording import ago, size
+from hutch.drivers import open_driver
 from hutch.drivers.docker import shared_driver
 from hutch.images.build import build as build_snapshot
 from hutch.images.publish import push
@@ -44,5 +45,7 @@ async def images(args: Namespace) -> None:
     elif found:
         rows = [[i.tag, i.name, size(i.size), ago(i.created), i.step if args.all else ""] for i in found]
         out.table([heading("TAG", "BUILT FOR", "SIZE", "BUILT", "STEP" if args.all else ""), *rows])
+    elif registry := open_driver().registry:
+        err.line(f"A cluster's snapshots are in its registry, {registry}, which hutch does not list.")
     else:
         err.line("There are no snapshots yet.")
