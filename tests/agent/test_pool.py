@@ -158,3 +158,21 @@ def test_an_option_that_load_lacks_is_refused(spec):
 def test_the_blocking_twin_hands_out_blocking_agents(spec):
     with sync.Pool(spec) as pool, pool.acquire() as agent:
         assert agent.sandbox.exec("echo hi").stdout == "hi\n"
+
+
+async def test_a_refill_is_undone_however_often_the_pool_is_closed(spec):
+    async with Pool(spec, size=1) as pool:
+        agent = await pool.acquire()
+
+        async def refilling():
+            return await sandboxes() - {agent.sandbox_id}
+
+        [spare] = await until(refilling)
+        closes = [asyncio.create_task(pool.close())]
+        while not closes[0].done():
+            await asyncio.sleep(0.001)
+            closes.append(asyncio.create_task(pool.close()))
+        await asyncio.gather(*closes)
+
+    assert await sandboxes() == {agent.sandbox_id} and not container_of(spare)
+    await agent.close()

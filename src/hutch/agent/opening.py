@@ -190,7 +190,15 @@ async def _create(
         "bridge": bundles.bridge_version(),
     }
     creating = asyncio.ensure_future(ledger.create(sandbox, spec.name, key, facts, Usage().model_dump()))
-    session = None
+    session: Session | None = None
+
+    async def undo() -> None:
+        if session:
+            await session.release(SandboxError("the sandbox could not be started"))
+        if not creating.exception() and (made := creating.result()):
+            with contextlib.suppress(HutchError):
+                await discard(made)
+
     try:
         row = await finish(creating)
         if not row:
@@ -207,11 +215,7 @@ async def _create(
         await _start(parts, connect)
         await session.log.append(change=Change(status="open"))
     except BaseException:
-        if session:
-            await session.release(SandboxError("the sandbox could not be started"))
-        if not creating.exception() and (made := creating.result()):
-            with contextlib.suppress(HutchError):
-                await finish(discard(made))
+        await finish(undo())
         raise
     row.status = "open"
     return parts
