@@ -150,7 +150,9 @@ def test_a_bad_size_is_refused(spec, size):
         Pool(spec, size=size)
 
 
-def test_an_option_that_load_lacks_is_refused(spec):
+def test_an_option_that_load_lacks_or_that_suits_only_one_agent_is_refused(spec):
+    with pytest.raises(UsageError, match="takes no `record`"):
+        Pool(spec, record="calls.jsonl")
     with pytest.raises(TypeError, match="key"):
         Pool(spec, key="shared")
 

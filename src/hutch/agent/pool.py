@@ -44,7 +44,7 @@ class _Spare(NamedTuple):
 
 
 class Pool:
-    """Keeps `size` spare sandboxes with the CLI already up. `options` are those of `Agent.load`.
+    """Keeps `size` spare sandboxes with the CLI already up. `options` are `Agent.load`'s, less `record`.
 
     Entering `async with` fills the pool. Leaving it deletes the spares; acquired agents are their holders'.
     """
@@ -53,6 +53,8 @@ class Pool:
         if type(size) is not int or not 1 <= size <= MAX_SIZE:
             raise UsageError(f"a pool's size is a whole number from 1 to {MAX_SIZE}, not {size!r}")
         inspect.signature(Agent.load).bind(spec, **options)
+        if options.pop("record", None) is not None:
+            raise UsageError("a recording is of one agent, so a pool takes no `record`; use `Agent.load`")
         self.size = size
         self._spec = spec
         code = {name: options.pop(name) for name in ("tools", "hooks", "approve") if name in options}
