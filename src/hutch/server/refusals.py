@@ -59,7 +59,7 @@ def file_refusal(error: OSError, path: str) -> Refusal:
 
 def private(error: Exception, what: str = "the request failed") -> Refusal:
     if isinstance(error, OwnershipError):
-        return Refusal(409, "owner", "another process on the server's host owns the sandbox")
+        return Refusal(409, "owner", "another process, or another replica, owns the sandbox")
     mark = os.urandom(4).hex()
     logger.error("[%s] %s: %s", mark, what, error, exc_info=None if isinstance(error, HutchError) else error)
     return Refusal(500, "internal", f"{what}; the server's log says why, under {mark}")
