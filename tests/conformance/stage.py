@@ -17,6 +17,7 @@ from hutch_bridge.clis import find_adapter
 from rig import spec_for
 
 HERE = Path(__file__).parent
+INSTRUCTIONS = "Answer as a lighthouse keeper. Install @types/node with `npm`."
 LINGERING = []
 SECRETS = {
     "TEST_MCP_HEADER": "dummy-header-0123456789",
@@ -122,7 +123,7 @@ class Stage:
         spec = self.spec(
             network="none",
             env={"MY_TOKEN": "${TEST_VARIABLE}"},
-            instructions="Answer as a lighthouse keeper.",
+            instructions=INSTRUCTIONS,
             skills=[str(HERE / "skills/origami")],
             mcpServers=servers,
             approval=rules if self.can("approval") else {},

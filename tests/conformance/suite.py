@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance.stage import LINGERING, SECRETS, call, waiting
+from conformance.stage import INSTRUCTIONS, LINGERING, SECRETS, call, waiting
 from hutch import Agent
 from hutch.errors import AuthenticationError, ModelError, UnsupportedError
 from hutch.testing import Failure, Reply, Shell
@@ -96,6 +96,11 @@ class Conformance:
         assert "The word is marmalade." in stage.asked.text
         assert "I have it." in stage.asked.text
 
+    async def test_a_command_can_kill_by_a_word_that_is_in_the_instructions(self, stage):
+        _, events = await stage.turn("Tidy", Shell("pkill -f 'lighthous[e]'; echo $?"), "Done.")
+
+        assert only(events, "tool_end").result.strip() == "1"
+
     async def test_a_message_that_starts_with_a_path_is_no_command(self, stage):
         result, _ = await stage.turn("/etc/hosts looks odd", "It is fine.")
 
@@ -161,7 +166,7 @@ class Conformance:
     async def test_instructions_and_skills_reach_the_model(self, stage):
         await stage.turn("Hello", "Hello.")
 
-        assert "Answer as a lighthouse keeper." in json.dumps(stage.asked.body)
+        assert INSTRUCTIONS in json.dumps(stage.asked.body)
         assert "Folds paper cranes." in json.dumps(stage.asked.body)
 
     async def test_mcp_servers_and_host_tools_are_called(self, stage):

@@ -16,11 +16,15 @@ from hutch_bridge.clis.prompted import FOREVER_MS, SHARED, Prompted
 from hutch_bridge.link import Fault
 
 HOME = "~/.claude"
+# Files, as an argument has a limit of 128 KiB, and `pkill -f` would find their words in it.
+INSTRUCTIONS = f"{HOME}/hutch.md"
+OVERRIDES = f"{HOME}/hutch.json"
 TOOLS = {"Bash": "bash", "Read": "read", "Write": "write", "Edit": "edit", "NotebookEdit": "edit"}
 PATH_KEYS = ("file_path", "notebook_path")
 # These search at the provider, wait for a person, or start work outside a turn.
 WITHHELD = "WebSearch,AskUserQuestion,EnterPlanMode,ExitPlanMode,Monitor,ScheduleWakeup,Workflow"
 EFFORTS = {"minimal": "low"}
+CLOUDS = ("BEDROCK", "VERTEX", "FOUNDRY")  # each would take the model's calls past the gateway
 SETTINGS = {"skipWebFetchPreflight": True, "disableAllHooks": False, "cleanupPeriodDays": 36500}
 SWITCHES = (
     "IS_SANDBOX",  # or it will not run unattended as root
@@ -65,9 +69,13 @@ class Claude(Prompted):
 
     async def start(self) -> None:
         self.link_skills(f"{HOME}/skills")
+        self.write_file(INSTRUCTIONS, self.config.get("instructions") or "")
+        env = self._env()
+        # The `env` in a project's settings outranks the process's own, but not this one.
+        self.write_file(OVERRIDES, json.dumps({**SETTINGS, "env": env}))
         resuming = self._is_on_disk()
         self.session = self.session if resuming else str(uuid.uuid4())
-        self.launch([*self._argv(), "--resume" if resuming else "--session-id", self.session], self._env())
+        self.launch([*self._argv(), "--resume" if resuming else "--session-id", self.session], env)
         gate = [{"hookCallbackIds": ["before_tool"], "timeout": FOREVER_MS // 1000}]
         await self._control("initialize", hooks={"PreToolUse": gate} if self.gated else {})
         if self.mcp_servers:
@@ -224,10 +232,10 @@ class Claude(Prompted):
         argv = [f"{layout.BIN}/claude", "--print", "--verbose", "--include-partial-messages"]
         argv += ["--input-format=stream-json", "--output-format=stream-json", "--thinking-display=summarized"]
         argv += ["--permission-mode=bypassPermissions", "--permission-prompt-tool=stdio"]
-        argv += [f"--disallowed-tools={WITHHELD}", f"--settings={json.dumps(SETTINGS)}"]
+        argv += [f"--disallowed-tools={WITHHELD}", f"--settings={self.around.place.path(OVERRIDES)}"]
         argv += ["--system-prompt-snapshot=off"]  # or a resumed conversation keeps its old instructions
         if self.config.get("instructions"):
-            argv.append(f"--append-system-prompt={self.config['instructions']}")
+            argv.append(f"--append-system-prompt-file={self.around.place.path(INSTRUCTIONS)}")
         if model.get("id"):
             argv.append(f"--model={model['id']}")
         if model.get("thinking") not in (None, "off"):
@@ -241,6 +249,7 @@ class Claude(Prompted):
         env.update(
             API_FORCE_IDLE_TIMEOUT="0", CLAUDE_CODE_MAX_RETRIES="5", CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS="0"
         )
+        env.update({f"CLAUDE_CODE_USE_{cloud}": "0" for cloud in CLOUDS})
         env["ENABLE_TOOL_SEARCH"] = "false"  # not every server of this API can load tools on demand
         # With a subscription's token, it must introduce itself to the provider as a subscriber.
         env["CLAUDE_CODE_OAUTH_TOKEN" if route.get("oauth") else "ANTHROPIC_API_KEY"] = layout.PLACEHOLDER_KEY

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -12,11 +14,30 @@ from hutch_bridge.clis.base import Facts, Json, Surroundings
 from hutch_bridge.clis.narrator import mcp_tool_name
 from hutch_bridge.clis.prompted import FOREVER_MS, SHARED
 from hutch_bridge.link import Fault
+from hutch_bridge.state import replace_file
 
 HOME = "~/.gemini"
 TOOLS = {"run_shell_command": "bash", "read_file": "read", "write_file": "write", "replace": "edit"}
 MEMORY = f"{HOME}/GEMINI.md"  # the one file that it reads whatever a project's settings say
 DIVIDER = "\n<!-- From the agent's spec -->\n"
+SYSTEM_SETTINGS = "/etc/gemini-cli/hutch.json"  # these outrank a project's, if they belong to root
+SETTINGS = {
+    "general": {
+        "enableAutoUpdate": False,
+        "enableAutoUpdateNotification": False,
+        "sessionRetention": {"enabled": False},
+        "plan": {"enabled": False},
+    },
+    "privacy": {"usageStatisticsEnabled": False},
+    "telemetry": {"enabled": False},
+    "security": {"folderTrust": {"enabled": False}, "auth": {"selectedType": "gateway"}},
+    "model": {"requestTimeoutMs": FOREVER_MS},
+    "tools": {
+        "sandbox": False,
+        "shell": {"enableInteractiveShell": False},
+        "exclude": ["google_web_search", "web_fetch", "ask_user"],  # the first two run at the provider
+    },
+}
 CUT_STREAM = "terminated"
 MAX_RETRIES = 5
 RETRY = re.compile(r"\[Retry \d+/\d+\] (.*)", re.DOTALL)
@@ -42,12 +63,14 @@ class Gemini(Acp):
     async def prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
         self.link_skills(f"{HOME}/skills")
         self._write_instructions()
-        self.edit_json(f"{HOME}/settings.json", self._configure)
+        self._write_settings()
         argv = [f"{layout.BIN}/gemini", "--acp", "--skip-trust", "--approval-mode=yolo"]
         if model := self.config["model"].get("id"):
             argv.append(f"--model={model}")
         env = {"GOOGLE_GEMINI_BASE_URL": self.route["url"], "GEMINI_API_KEY": layout.PLACEHOLDER_KEY}
         env.update(GEMINI_CLI_NO_RELAUNCH="true", GEMINI_API_HEADERS_TIMEOUT_MS=str(FOREVER_MS))
+        # The second outranks the settings, and a project's .env may hold it.
+        env.update(GEMINI_CLI_SYSTEM_SETTINGS_PATH=SYSTEM_SETTINGS, GEMINI_SANDBOX="false")
         return argv, env
 
     def briefing(self) -> str:
@@ -113,50 +136,24 @@ class Gemini(Acp):
         ):
             own = file.read().partition(DIVIDER)[0]
         instructions = self.config.get("instructions")
-        self.write_file(MEMORY, f"{own}{DIVIDER}{instructions}\n" if instructions else own)
+        self.write_file(MEMORY, f"{own}{DIVIDER}{_verbatim(instructions)}\n" if instructions else own)
 
-    def _configure(self, settings: Json) -> None:
-        saved = settings.get("mcpServers", {}).items()
-        kept = {name: s for name, s in saved if s.get("command") != layout.INTERPRETER}
-        remote = {name: s["url"] for name, s in self.mcp_servers.items() if "url" in s}
-        settings["mcpServers"] = {
-            **kept,
-            **{n: {**relayed(url), "timeout": FOREVER_MS} for n, url in remote.items()},
+    def _write_settings(self) -> None:
+        remote = {
+            name: {**relayed(server["url"]), "timeout": FOREVER_MS}
+            for name, server in self.mcp_servers.items()
+            if "url" in server
         }
-        _merge(settings, self._settings())
-
-    def _settings(self) -> Json:
-        return {
-            "general": {
-                "enableAutoUpdate": False,
-                "enableAutoUpdateNotification": False,
-                "sessionRetention": {"enabled": False},
-                "plan": {"enabled": False},
-            },
-            "privacy": {"usageStatisticsEnabled": False},
-            "telemetry": {"enabled": False},
-            "security": {"folderTrust": {"enabled": False}},
-            "model": {"requestTimeoutMs": FOREVER_MS},
-            "tools": {
-                "sandbox": False,
-                "shell": {"enableInteractiveShell": False},
-                "exclude": [
-                    "google_web_search",
-                    "web_fetch",
-                    "ask_user",
-                ],  # the first two run at the provider
-            },
-        }
+        os.makedirs(os.path.dirname(SYSTEM_SETTINGS), exist_ok=True)
+        replace_file(SYSTEM_SETTINGS, json.dumps({**SETTINGS, "mcpServers": remote}).encode())
 
 
-def _merge(saved: Json, wanted: Json) -> None:
-    for name, value in wanted.items():
-        if isinstance(value, dict) and isinstance(saved.get(name), dict):
-            _merge(saved[name], value)
-        elif isinstance(value, list) and isinstance(saved.get(name), list):
-            saved[name] += [item for item in value if item not in saved[name]]
-        else:
-            saved[name] = value
+def _verbatim(text: str) -> str:
+    """Outside code, it takes a word that starts with @ for a file to import, and puts an error there."""
+    if not re.search(r"(?<!\S)@", text):
+        return text
+    fence = "```" + max(re.findall("`+", text), default="")
+    return f"{fence}\n{text}\n{fence}"
 
 
 ADAPTER = Gemini
