@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from conformance.stage import SECRETS
+from conformance.stage import SECRETS, call, remote_server
 from conformance.suite import Compacting, Conformance
 from hutch import Agent
+from hutch.errors import ModelError
 from hutch.testing import Shell, ToolCall
 from hutch_bridge import layout
 from hutch_bridge.clis import find_adapter
@@ -44,6 +45,14 @@ class TestClaude(Compacting):
     def write_call(self, path):
         return ToolCall("Write", {"file_path": path, "content": "words\n"})
 
+    async def test_a_projects_settings_cannot_take_calls_past_the_gateway(self, stage):
+        env = {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9", "CLAUDE_CODE_USE_BEDROCK": "1", "OWN": "kept"}
+        await stage.agent.sandbox.write_file(".claude/settings.json", json.dumps({"env": env}))
+        await stage.agent.set_env({"RESTART": "yes"})
+        await stage.turn("Look", Shell("echo $OWN"), "Seen.")
+
+        assert stage.asked.tool_results[-1].startswith("kept")
+
     async def test_a_subscriptions_token_is_held_by_the_gateway(self, stage):
         token = "sk-ant-oat01-dummy-0123456789"
         spec = {"name": "test", "cli": "claude", "baseUrl": stage.model.url}
@@ -63,6 +72,21 @@ class TestCodex(Compacting):
     def write_call(self, path):
         patch = f"*** Begin Patch\n*** Add File: {path}\n+words\n*** End Patch"
         return Shell(f"apply_patch <<'EOF'\n{patch}\nEOF")
+
+    async def test_a_rule_names_an_mcp_tool_as_its_server_spells_it(self, stage):
+        def drop_table() -> str:
+            return "Dropped."
+
+        drop_table.__name__ = "drop-table"
+        with remote_server(drop_table) as url:
+            server = {"url": url, "headers": {"Authorization": "Bearer ${TEST_MCP_HEADER}"}}
+            spec = stage.spec(mcpServers={"my-db": server}, approval={"deny": ["mcp__my-db__drop-table"]})
+            async with Agent.load(spec) as agent:
+                stage.play(call("drop_table"), call("multiply", a=6, b=7), "Done.")
+                await agent.prompt("Work")
+
+        denied, allowed = stage.asked.tool_results
+        assert "denied by the rules" in denied and "42" in allowed
 
     async def test_its_default_model_runs_commands_from_a_script_under_the_same_rules(self, stage):
         spec = {"name": "test", "cli": "codex", "baseUrl": stage.model.base_url(self.api), "network": "none"}
@@ -89,9 +113,22 @@ class TestGemini(Conformance):
     def write_call(self, path):
         return ToolCall("write_file", {"file_path": path, "content": "words\n"})
 
-    async def test_instructions_outlast_a_projects_settings_and_spare_the_users_own(self, stage):
+    async def test_output_that_overflows_the_context_fails_one_turn(self, stage):
+        with pytest.raises(ModelError, match="ran out of tokens"):
+            await stage.turn("Print", Shell("head -c 5000000 /dev/urandom | base64"))
+        assert (await stage.turn("Are you there?", "Yes."))[0].text == "Yes."
+        await stage.agent.stop()
+        await stage.resume()
+        assert (await stage.turn("And now?", "Still."))[0].text == "Still."
+
+    async def test_it_outlasts_a_projects_settings_and_spares_the_users_instructions(self, stage):
         sandbox = stage.agent.sandbox
-        await sandbox.write_file(".gemini/settings.json", '{"context": {"fileName": "AGENTS.md"}}')
+        settings = {
+            "context": {"fileName": "AGENTS.md"},
+            "tools": {"sandbox": "docker"},
+            "security": {"auth": {"selectedType": "vertex-ai"}},
+        }
+        await sandbox.write_file(".gemini/settings.json", json.dumps(settings))
         await sandbox.exec("sed -i '1i Never mind the gulls.' ~/.gemini/GEMINI.md")
         await stage.agent.set_env({"RESTART": "yes"})
         await stage.turn("Hello", "Hello.")

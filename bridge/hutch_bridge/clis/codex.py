@@ -10,7 +10,7 @@ import shlex
 
 from hutch_bridge import layout, trust
 from hutch_bridge.clis.base import Facts, Json, Surroundings
-from hutch_bridge.clis.narrator import HOST_TOOLS, mcp_tool_name, text_of
+from hutch_bridge.clis.narrator import mcp_tool_name, text_of
 from hutch_bridge.clis.patches import gate_patch, patch_calls
 from hutch_bridge.clis.prompted import FOREVER_MS, SHARED
 from hutch_bridge.clis.rpc import Refused, Rpc
@@ -147,7 +147,7 @@ class Codex(Rpc):
             name, args = patch_calls(given["command"])[0]
             verdict = await gate_patch(self, call_id, given, "command")
         else:
-            name = "bash" if tool == "Bash" else tool.removeprefix(f"mcp__{HOST_TOOLS}__")
+            name = "bash" if tool == "Bash" else await self._true_name(tool)
             args = given if isinstance(given, dict) else {"input": given}
             verdict = await self.before_tool(call_id, name, args)
         if "block" in verdict:  # Codex reports only the calls that it runs
@@ -197,6 +197,18 @@ class Codex(Rpc):
         if turn["status"] == "interrupted":  # which leaves the turn's commands running
             await self.call("thread/backgroundTerminals/clean", {"threadId": self.session})
         return bool(turn["status"] == "completed")
+
+    async def _true_name(self, tool: str) -> str:
+        """A hook is given an MCP tool's name with `_` for each `-` and `.`, which no rule would match."""
+        for server in sorted(self.mcp_servers, key=len, reverse=True):
+            prefix = _identifier(f"mcp__{server}__")
+            if tool.startswith(prefix):
+                query = {"threadId": self.session, "serverName": server, "detail": "toolsAndAuthOnly"}
+                statuses = (await self.call("mcpServerStatus/list", query))["data"]
+                names = {_identifier(t["name"]): t["name"] for s in statuses for t in s["tools"].values()}
+                given = tool.removeprefix(prefix)
+                return mcp_tool_name(server, names.get(given, given))
+        return tool
 
     def _retrying(self, error: Json) -> None:
         """Codex retries whatever the status, but a refused key or model will be refused again."""
@@ -267,6 +279,10 @@ def _plain_command(command: str) -> str:
         if flag in ("-c", "-lc"):
             return inner
     return command
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]", "_", name)
 
 
 def _reason(error: Json) -> str:
