@@ -14,6 +14,7 @@ from typing import Any
 from hutch_bridge import layout
 
 INTERNAL_ERROR = -32603
+SESSION = "mcp-session-id"
 
 
 class Relay:
@@ -21,15 +22,20 @@ class Relay:
         self._path = url.removeprefix(layout.HOST_URL)
         self._headers = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
         self._calls: dict[Any, socket.socket] = {}
+        self._handshake: list[dict[str, Any]] = []
         self._printing = threading.Lock()
+        self._renewing = threading.Lock()
 
     def take(self, message: dict[str, Any]) -> None:
         """Messages are sent in order. Each request's reply is awaited on a thread of its own."""
-        connection = http.client.HTTPConnection("127.0.0.1", layout.HOST_PORT)
-        connection.request("POST", self._path, json.dumps(message), self._headers)
+        if message.get("method") in ("initialize", "notifications/initialized"):
+            self._handshake.append(message)
+        headers = self._headers.copy()
+        connection = self._post(message, headers)
         if "method" in message and "id" in message:
             self._calls[message["id"]] = connection.sock
-            threading.Thread(target=self._answer, args=(message, connection), daemon=True).start()
+            arguments = (message, connection, headers.get(SESSION))
+            threading.Thread(target=self._answer, args=arguments, daemon=True).start()
             return
         if message.get("method") == "notifications/cancelled":
             with contextlib.suppress(KeyError, OSError):  # hanging up is what stops a host tool
@@ -37,11 +43,40 @@ class Relay:
         with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
             connection.getresponse().read()
 
-    def _answer(self, request: dict[str, Any], connection: http.client.HTTPConnection) -> None:
+    def _post(self, message: dict[str, Any], headers: dict[str, str]) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection("127.0.0.1", layout.HOST_PORT)
+        connection.request("POST", self._path, json.dumps(message), headers)
+        return connection
+
+    def _renew(self, expired: str) -> None:
+        """Shake hands again, unless another call has. The agent, on its streams, knows of no session."""
+        with self._renewing:
+            if self._headers[SESSION] != expired:
+                return
+            headers = {name: value for name, value in self._headers.items() if name != SESSION}
+            for message in self._handshake:
+                with contextlib.closing(self._post(message, headers)) as connection:
+                    response = _checked(connection.getresponse())
+                    response.read()
+                if session := response.getheader(SESSION):
+                    headers[SESSION] = session
+            self._headers.update(headers)
+
+    def _answer(
+        self, request: dict[str, Any], connection: http.client.HTTPConnection, session: str | None
+    ) -> None:
         reason = "the server gave no answer"
-        with contextlib.closing(connection):
+        with contextlib.ExitStack() as stack:
             try:
-                for message in self._messages(connection.getresponse()):
+                response = stack.enter_context(contextlib.closing(connection)).getresponse()
+                if session and response.status == 404:  # the server has forgotten it, and has run nothing
+                    self._renew(session)
+                    if request["id"] not in self._calls:
+                        return
+                    connection = stack.enter_context(contextlib.closing(self._post(request, self._headers)))
+                    self._calls[request["id"]] = connection.sock
+                    response = connection.getresponse()
+                for message in self._messages(_checked(response)):
                     if "method" not in message:
                         self._calls.pop(request["id"], None)
                         if request["method"] == "initialize" and "result" in message:
@@ -55,10 +90,8 @@ class Relay:
             )
 
     def _messages(self, response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
-        if response.status != 200:
-            raise ValueError(f"HTTP {response.status}: {response.read(2000).decode(errors='replace')}")
-        if session := response.getheader("mcp-session-id"):
-            self._headers["mcp-session-id"] = session
+        if session := response.getheader(SESSION):
+            self._headers.setdefault(SESSION, session)
         if "event-stream" not in response.getheader("content-type", ""):
             yield json.load(response)
             return
@@ -73,6 +106,12 @@ class Relay:
     def _print(self, message: dict[str, Any]) -> None:
         with self._printing:
             print(json.dumps(message), flush=True)
+
+
+def _checked(response: http.client.HTTPResponse) -> http.client.HTTPResponse:
+    if response.status >= 300:
+        raise ValueError(f"HTTP {response.status}: {response.read(2000).decode(errors='replace')}")
+    return response
 
 
 def main() -> None:
