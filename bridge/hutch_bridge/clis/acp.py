@@ -24,6 +24,7 @@ CUT_SHORT = {
     "max_tokens": "it ran out of tokens",
     "max_turn_requests": "it made too many model calls, or went round in circles",
     "refusal": "the model refused to go on",
+    "cancelled": "it cancelled the turn itself",
 }
 
 
@@ -39,6 +40,7 @@ class Acp(Rpc):
         provider=None,
         capabilities=SHARED,
     )
+    LOAD = "session/load"
 
     def __init__(self, surroundings: Surroundings) -> None:
         super().__init__(surroundings)
@@ -122,16 +124,16 @@ class Acp(Rpc):
         if self.facts.package:
             await super().try_out()
 
-    async def open_session(self) -> None:
-        place = {"cwd": self.around.place.workdir, "mcpServers": self.mcp_list()}
-        if self.session and self._abilities.get("loadSession"):
-            session = await self.call("session/load", {"sessionId": self.session, **place})
-        else:
-            if self.session:
-                self.emit({"type": "custom", "name": "conversation_lost", "data": {"session": self.session}})
-            self.note_briefing("")
-            session = await self.call("session/new", place)
-            self.session = session["sessionId"]
+    async def start_session(self) -> None:
+        self.note_briefing("")
+        session = await self.call("session/new", self._place())
+        self.session = session["sessionId"]
+        await self.choose_model(session)
+
+    async def load_session(self) -> None:
+        if not self._abilities.get("loadSession"):
+            raise Refused(self.facts.title, self.LOAD, {"message": "the agent cannot load one"})
+        session = await self.call(self.LOAD, {"sessionId": self.session, **self._place()})
         await self.choose_model(session or {})
 
     async def take_turn(self, message: str, images: list[Json]) -> bool:
@@ -154,7 +156,7 @@ class Acp(Rpc):
                 prompt.cancel()
             self._prompts.clear()
             self._calls.clear()
-        if self._aborted or reason == "cancelled":
+        if self._aborted:
             return False
         self.note_briefing(briefing)
         if reason in CUT_SHORT:
@@ -197,6 +199,9 @@ class Acp(Rpc):
             self.narrator.think(text_of([update["content"]]))
         elif kind in ("tool_call", "tool_call_update"):
             self._tool_changed(update)
+
+    def _place(self) -> Json:
+        return {"cwd": self.around.place.workdir, "mcpServers": self.mcp_list()}
 
     def _tool_changed(self, update: Json) -> None:
         call_id = update["toolCallId"]

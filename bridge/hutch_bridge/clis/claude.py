@@ -74,7 +74,10 @@ class Claude(Prompted):
         # The `env` in a project's settings outranks the process's own, but not this one.
         self.write_file(OVERRIDES, json.dumps({**SETTINGS, "env": env}))
         resuming = self._is_on_disk()
-        self.session = self.session if resuming else str(uuid.uuid4())
+        if not resuming:
+            if self.session:
+                self.report_lost_conversation(self.session, "its file is gone")
+            self.session = str(uuid.uuid4())
         self.launch([*self._argv(), "--resume" if resuming else "--session-id", self.session], env)
         gate = [{"hookCallbackIds": ["before_tool"], "timeout": FOREVER_MS // 1000}]
         await self._control("initialize", hooks={"PreToolUse": gate} if self.gated else {})

@@ -65,6 +65,7 @@ class Codex(Rpc):
         capabilities=SHARED
         | {"steer", "approval", "before_tool", "set_model", "set_thinking_level", "compact"},
     )
+    LOAD = "thread/resume"
 
     def __init__(self, surroundings: Surroundings) -> None:
         super().__init__(surroundings)
@@ -86,30 +87,18 @@ class Codex(Rpc):
         await self.notify("initialized", {})
         await self.open_session()
 
-    async def open_session(self) -> None:
+    async def start_session(self) -> None:
+        self.session = (await self.call("thread/start", self._thread()))["thread"]["id"]
+        self.note_briefing(self.config.get("instructions") or "")
+
+    async def load_session(self) -> None:
+        await self.call(self.LOAD, {**self._thread(), "threadId": self.session, "excludeTurns": True})
         instructions = self.config.get("instructions") or ""
-        thread = {
-            "cwd": self.around.place.workdir,
-            "model": self.config["model"].get("id"),
-            "modelProvider": "hutch",
-            "developerInstructions": instructions or None,
-            "config": self._thread_settings(),
-        }
-        if self.session:
-            await self.call("thread/resume", {**thread, "threadId": self.session, "excludeTurns": True})
-            if self.is_news(instructions):  # a resumed thread keeps the old ones in its history
-                text = (
-                    f"These instructions replace the developer's earlier ones:\n\n{instructions or 'None.'}"
-                )
-                item = {
-                    "type": "message",
-                    "role": "developer",
-                    "content": [{"type": "input_text", "text": text}],
-                }
-                await self.call("thread/inject_items", {"threadId": self.session, "items": [item]})
-        else:
-            self.session = (await self.call("thread/start", thread))["thread"]["id"]
-        self.note_briefing(instructions)
+        if self.is_news(instructions):  # a resumed thread keeps the old ones in its history
+            text = f"These instructions replace the developer's earlier ones:\n\n{instructions or 'None.'}"
+            item = {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": text}]}
+            await self.call("thread/inject_items", {"threadId": self.session, "items": [item]})
+            self.note_briefing(instructions)
 
     async def take_turn(self, message: str, images: list[Json]) -> bool:
         attached = [{"type": "image", "url": f"data:{i['media_type']};base64,{i['data']}"} for i in images]
@@ -251,6 +240,15 @@ class Codex(Rpc):
             self.narrator.end_tool(item["id"], result, is_error=failed)
         else:
             self.narrator.end_tool(item["id"], "", is_error=failed)
+
+    def _thread(self) -> Json:
+        return {
+            "cwd": self.around.place.workdir,
+            "model": self.config["model"].get("id"),
+            "modelProvider": "hutch",
+            "developerInstructions": self.config.get("instructions") or None,
+            "config": self._thread_settings(),
+        }
 
     def _thread_settings(self) -> Json:
         """These go by the protocol: MCP servers' variables may be secrets."""

@@ -35,6 +35,7 @@ class Prompted(Adapter):
         self.session: str = surroundings.state.get("session") or ""
         self.working = False
         self._follow_ups: list[str] = []
+        self._postscript: list[str] = []
         self._jobs: dict[object, asyncio.Future[None]] = {}
         self._hook_listener: asyncio.AbstractServer | None = None
 
@@ -73,6 +74,7 @@ class Prompted(Adapter):
         return self.config.get("mcp_servers") or {}
 
     async def prompt(self, message: str, images: list[Json]) -> None:
+        message, self._postscript = "\n\n".join([message, *self._postscript]), []
         self.working = True
         try:
             while await self._one_turn(message, images) and self._follow_ups:
@@ -82,7 +84,7 @@ class Prompted(Adapter):
             self._follow_ups.clear()
 
     async def mark(self) -> None:
-        self.around.state.save(begun=False, calls=[], added=[])
+        self.around.state.save(begun=False, forgotten=False, calls=[], added=[])
 
     async def carry_on(self, mark: None) -> bool:
         state = self.around.state
@@ -91,6 +93,9 @@ class Prompted(Adapter):
         # The CLI may have died before it saved these.
         lines = [CUT_OFF, *(f"Under way: {call}" for call in state.get("calls"))]
         lines += [f"Added to the request: {message}" for message in state.get("added")]
+        if state.get("forgotten"):  # the request is sent again, and these with it
+            self._postscript = lines
+            return False
         await self.prompt("\n\n".join(lines), [])
         return True
 
@@ -165,6 +170,14 @@ class Prompted(Adapter):
                 os.makedirs(folder, exist_ok=True)
                 with contextlib.suppress(FileExistsError):
                     os.symlink(f"{layout.SKILLS}/{name}", f"{folder}/{name}")
+
+    def report_lost_conversation(self, session: str, reason: str) -> None:
+        """For when a new conversation has taken the place of one that could not be loaded."""
+        log.warning("the conversation %s is lost: %s", session, reason)
+        self.around.state.save(session=None, forgotten=True)
+        self.emit(
+            {"type": "custom", "name": "conversation_lost", "data": {"session": session, "reason": reason}}
+        )
 
     def report_mcp_failure(self, server: str, reason: str) -> None:
         log.warning("the MCP server %s failed: %s", server, reason)

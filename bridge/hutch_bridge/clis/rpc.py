@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, ClassVar
 
 from hutch_bridge.clis.base import Json, Surroundings
 from hutch_bridge.clis.prompted import Prompted
@@ -18,11 +18,14 @@ class Refused(Fault):
     def __init__(self, title: str, method: str, error: Json) -> None:
         data = error.get("data")
         details = data.get("details") if isinstance(data, dict) else data
+        self.method = method
         self.reason = ": ".join(str(part) for part in (error.get("message"), details) if part)
         super().__init__("cli", f"{title} refused {method}: {self.reason}")
 
 
 class Rpc(Prompted):
+    LOAD: ClassVar[str]  # the method that loads a conversation
+
     def __init__(self, surroundings: Surroundings) -> None:
         super().__init__(surroundings)
         self._ids = itertools.count()
@@ -33,6 +36,27 @@ class Rpc(Prompted):
     def requested(self, method: str, params: Json) -> Json | None:
         """The answer to a request from the CLI, or None for one that hutch does not serve."""
         raise NotImplementedError
+
+    async def load_session(self) -> None:
+        """Go on with `self.session`, or raise Refused."""
+        raise NotImplementedError
+
+    async def start_session(self) -> None:
+        """Start a conversation, and put its id in `self.session`."""
+        raise NotImplementedError
+
+    async def open_session(self) -> None:
+        """A conversation that the CLI no longer has must not keep the sandbox from ever starting."""
+        saved = self.session
+        if not saved:
+            return await self.start_session()
+        try:
+            await self.load_session()
+        except Refused as refused:
+            if refused.method != self.LOAD:
+                raise
+            await self.start_session()
+            self.report_lost_conversation(saved, refused.reason)
 
     async def call(self, method: str, params: Json) -> Any:
         number = next(self._ids)
