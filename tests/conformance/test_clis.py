@@ -5,7 +5,7 @@ import json
 import pytest
 
 from conformance.stage import SECRETS, call, remote_server
-from conformance.suite import Compacting, Conformance
+from conformance.suite import Compacting, Conformance, only
 from hutch import Agent
 from hutch.errors import ModelError
 from hutch.testing import Shell, ToolCall
@@ -143,6 +143,41 @@ class TestOpenCode(Conformance):
 
     def write_call(self, path):
         return ToolCall("write", {"filePath": path, "content": "words\n"})
+
+    @pytest.mark.parametrize(
+        ("key", "api", "family"),
+        [("GEMINI_API_KEY", "gemini", "flash"), ("OPENROUTER_API_KEY", "openai-chat", "sonnet")],
+    )
+    async def test_its_default_model_is_one_for_code(self, stage, key, api, family):
+        spec = {"name": "test", "cli": "opencode", "baseUrl": stage.model.base_url(api), "network": "none"}
+        async with Agent.load(spec, env={key: KEY}) as agent:
+            stage.play("Hello.")
+            await agent.prompt("Hello")
+
+        assert family in stage.asked.model and "image" not in stage.asked.model
+
+    async def test_a_command_that_times_out_has_failed(self, stage):
+        _, events = await stage.turn("Wait", ToolCall("bash", {"command": "sleep 60", "timeout": 500}), "Oh.")
+
+        assert only(events, "tool_end").is_error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("suite", "folder"),
+    [(TestClaude, "~/.claude/projects"), (TestCodex, "~/.codex"), (TestGemini, "~/.gemini/tmp")],
+)
+async def test_a_conversation_whose_files_are_gone_is_reported_and_replaced(model, suite, folder):
+    model.play("Noted.", "Who are you?")
+    agent = await Agent.load(spec_for(model, cli=suite.cli) | model.spec(suite.api))
+    await agent.prompt("The word is marmalade.")
+    await agent.sandbox.exec(
+        f"pkill -KILL -f /opt/hutch/bin/[{suite.cli[0]}]{suite.cli[1:]}; rm -rf {folder}"
+    )
+    await agent.stop()
+    async with Agent.resume(agent.sandbox_id) as resumed:
+        assert (await resumed.prompt("Hello")).text == "Who are you?"
+        assert [e.name async for e in resumed.events() if e.type == "custom"] == ["conversation_lost"]
 
 
 @pytest.mark.slow

@@ -25,6 +25,8 @@ SDKS = {
     "openai-responses": "@ai-sdk/openai",
     "gemini": "@ai-sdk/google",
 }
+# With no model named, its own choice at these providers is an image generator.
+DEFAULT_MODELS = {"google": "gemini-3.8-flash", "openrouter": "anthropic/claude-sonnet-4.6"}
 DISABLED = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "CLAUDE_CODE")
 
 
@@ -118,8 +120,8 @@ class OpenCode(Acp):
     def outcome(self, call: Json) -> tuple[str, bool]:
         self._names.pop(call["toolCallId"], None)
         result, failed = super().outcome(call)
-        code = (call.get("rawOutput") or {}).get("metadata", {}).get("exit")
-        return (f"{result}\nExit code {code}", True) if code else (result, failed)
+        code = (call.get("rawOutput") or {}).get("metadata", {}).get("exit", 0)  # None if it was killed
+        return f"{result}\nExit code {code}" if code else result, failed or code != 0
 
     def _plain_call(self, name: str, args: Json) -> tuple[str, Json]:
         if name in ("read", "write", "edit"):
@@ -144,8 +146,9 @@ class OpenCode(Acp):
             if window := model.get("context_window"):
                 traits["limit"] = {"context": window, "output": min(32_000, window // 4)}
             provider["models"] = {model["id"]: traits}
+        chosen = model.get("id") or DEFAULT_MODELS.get(model["provider"])
         return {
-            **({"model": f"{model['provider']}/{model['id']}"} if model.get("id") else {}),
+            **({"model": f"{model['provider']}/{chosen}"} if chosen else {}),
             **dict.fromkeys(("autoupdate", "snapshot", "lsp", "formatter"), False),
             "provider": {model["provider"]: provider},
             "enabled_providers": [model["provider"]],
