@@ -157,11 +157,22 @@ class Conformance:
         with pytest.raises(ModelError, match="scripted"):
             await stage.turn("Hello", *[Failure(404, "there is no model named scripted")] * 20)
 
-    async def test_an_overload_is_retried(self, stage):
-        result, events = await stage.turn("Hello", Failure(503, "overloaded"), "Here at last.")
+    @pytest.mark.parametrize("status", [429, 503])
+    async def test_an_overload_is_retried(self, stage, status):
+        result, events = await stage.turn(f"Hello {status}", Failure(status, "overloaded"), "Here at last.")
 
         assert result.text == "Here at last."
         assert story(events) == ["turn_start", "retry", "text", "reply_end", "turn_end"]
+        assert stage.asked.text.count(f"Hello {status}") == 1
+
+    async def test_abort_ends_the_wait_for_a_retry(self, stage):
+        stage.play(*[Failure(429, "slow down")] * 20)
+        turn = stage.agent.prompt("Hello")
+        await first(turn, "retry")
+        await stage.agent.abort()
+
+        assert (await turn).status == "aborted"
+        assert (await stage.turn("Are you there?", "Yes."))[0].text == "Yes."
 
     async def test_instructions_and_skills_reach_the_model(self, stage):
         await stage.turn("Hello", "Hello.")

@@ -18,6 +18,7 @@ from hutch_bridge.link import Fault
 
 KEY_VARIABLE = "HUTCH_MODEL_KEY"
 EFFORTS = {"off": "none", "max": "xhigh"}
+RATE_LIMIT_PAUSES = (2, 4, 8, 16, 32)  # seconds: enough for a limit that is counted by the minute
 SETTINGS = {
     "approval_policy": "never",
     "sandbox_mode": "danger-full-access",
@@ -117,6 +118,7 @@ class Codex(Rpc):
         return True
 
     async def abort(self) -> None:
+        self.fulfil("aborted")
         if self._turn:
             with contextlib.suppress(Refused):
                 await self.call("turn/interrupt", {"threadId": self.session, "turnId": self._turn})
@@ -178,14 +180,29 @@ class Codex(Rpc):
 
     async def _work(self, method: str, params: Json) -> bool:
         self._refusal = None
-        settled = self.expect("settled")
-        await self.call(method, {"threadId": self.session, **params})
-        turn = await settled
+        turn = await self._settle(method, params)
+        for pause in RATE_LIMIT_PAUSES:  # the one passing failure that Codex does not retry
+            if _http_status(turn.get("error")) != 429:
+                break
+            self.narrator.retry("429 Too Many Requests")
+            aborted = self.expect("aborted")
+            await asyncio.wait([aborted], timeout=pause)
+            if aborted.done():
+                await aborted  # which raises if it was Codex's death
+                turn = {"status": "interrupted"}
+            else:  # the message is in the thread already
+                turn = await self._settle(method, {**params, "input": []} if "input" in params else params)
         if self._refusal or turn["status"] == "failed":
             raise Fault("model", self._refusal or _reason(turn["error"]))
         if turn["status"] == "interrupted":  # which leaves the turn's commands running
             await self.call("thread/backgroundTerminals/clean", {"threadId": self.session})
         return bool(turn["status"] == "completed")
+
+    async def _settle(self, method: str, params: Json) -> Json:
+        settled = self.expect("settled")
+        await self.call(method, {"threadId": self.session, **params})
+        turn: Json = await settled
+        return turn
 
     async def _true_name(self, tool: str) -> str:
         """A hook is given an MCP tool's name with `_` for each `-` and `.`, which no rule would match."""
@@ -201,7 +218,7 @@ class Codex(Rpc):
 
     def _retrying(self, error: Json) -> None:
         """Codex retries whatever the status, but a refused key or model will be refused again."""
-        if re.search(r'"httpStatusCode": 40[134]\b', json.dumps(error.get("codexErrorInfo"))):
+        if _http_status(error) in (401, 403, 404):
             self._refusal = _reason(error)
             self.in_background("refused", self.abort())
         else:
@@ -281,6 +298,11 @@ def _plain_command(command: str) -> str:
 
 def _identifier(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9]", "_", name)
+
+
+def _http_status(error: Json | None) -> int | None:
+    found = re.search(r'"httpStatusCode": (\d+)', json.dumps(error and error.get("codexErrorInfo")))
+    return int(found[1]) if found else None
 
 
 def _reason(error: Json) -> str:
