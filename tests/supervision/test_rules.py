@@ -122,3 +122,8 @@ def test_quoted_commands_come_back_word_for_word(commands, separator):
 @given(st.text("ab $()`'\"\\;&|<>#\n-", max_size=15))
 def test_any_text_can_be_scanned(text):
     assert all(words for words in shell.read(text)[0])
+
+
+@pytest.mark.parametrize("tool", ["mcp__my-db__db.drop", "mcp__my-db__db_drop", "mcp__my_db__db_drop"])
+def test_a_rule_fits_an_mcp_tool_however_the_cli_spells_it(tool):
+    assert verdict({"deny": ["mcp__my-db__db.drop"]}, tool) == "deny"

@@ -32,7 +32,7 @@ def parse(text: str) -> Pattern:
     found = re.fullmatch(r"([\w*.:-]+)(?:\((.+)\))?", text.strip(), re.DOTALL)
     if not found:
         raise ValueError(f'{text[:80]!r} is not a rule; write a tool\'s name, or "bash(git push*)"')
-    return Pattern(text, _glob(found[1].lower()), _glob(found[2].strip()) if found[2] else None)
+    return Pattern(text, _glob(_plain(found[1])), _glob(found[2].strip()) if found[2] else None)
 
 
 def judge(
@@ -47,8 +47,8 @@ def judge(
 
     `meant` is the arguments as a host tool will receive them, which a deny or an ask is tried on too.
     """
-    name = tool.lower()
-    relevant = {action: [p for p in map(parse, rules[action]) if p.tool.match(name)] for action in rules}
+    name, plain = tool.lower(), _plain(tool)
+    relevant = {action: [p for p in map(parse, rules[action]) if p.tool.match(plain)] for action in rules}
     if default == "allow" and not (relevant["deny"] or relevant["ask"]):
         return Verdict("allow")
     try:
@@ -96,6 +96,11 @@ def _values(value: Any) -> Iterator[str]:
             yield from _values(item)
     else:
         yield value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _plain(tool: str) -> str:
+    """Some CLIs put `_` for each `-` and `.` in an MCP tool's name."""
+    return re.sub("[-.]", "_", tool.lower())
 
 
 def _glob(text: str) -> re.Pattern[str]:
