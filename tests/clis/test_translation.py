@@ -1,5 +1,6 @@
 """The adapters without their CLIs. Each recording is of an overload, a reply and a failing command."""
 
+import asyncio
 import json
 import re
 from pathlib import Path
@@ -49,6 +50,18 @@ def test_a_recorded_turn_becomes_the_same_events(cli, tmp_path):
     start, end = (event for event in events if event.type in ("tool_start", "tool_end"))
     assert (start.tool_name, start.args["command"]) == ("bash", "echo oops; exit 3")
     assert "oops" in end.result
+
+
+async def test_opencode_is_held_until_the_text_that_it_has_finished_has_arrived(tmp_path):
+    opencode, events = adapter("opencode", tmp_path)
+    held = asyncio.ensure_future(opencode.answer_hook({"kind": "said", "session": "", "length": 4}))
+    for piece in ("Ye", "s\N{SLIGHTLY SMILING FACE}"):
+        await asyncio.sleep(0.01)
+        assert not held.done()
+        opencode.updated({"sessionUpdate": "agent_message_chunk", "content": {"type": "text", "text": piece}})
+
+    assert await held == {}
+    assert [event["type"] for event in events] == ["text", "text"]
 
 
 async def test_a_turn_that_was_cut_off_goes_on_with_word_of_what_was_under_way(tmp_path):

@@ -1,4 +1,4 @@
-// The part of hutch that runs inside OpenCode: it passes tool calls and retries to the bridge.
+// The part of hutch that runs inside OpenCode: it tells the bridge of tool calls, retries and finished text.
 
 import net from "node:net";
 
@@ -29,6 +29,10 @@ export default async function hutch() {
       } else if (retrying.delete(session)) {
         await tell({ kind: "retried", session }).catch(() => {});
       }
+    },
+
+    async "experimental.text.complete"({ sessionID: session }, { text }) {
+      await tell({ kind: "said", session, length: [...text].length }).catch(() => {});
     },
 
     async "tool.execute.before"({ tool, callID, sessionID }, { args }) {

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from hutch_bridge import layout
 from hutch_bridge.clis.acp import Acp
 from hutch_bridge.clis.base import Facts, Json, Surroundings
-from hutch_bridge.clis.narrator import mcp_tool_name
+from hutch_bridge.clis.narrator import mcp_tool_name, text_of
 from hutch_bridge.clis.patches import gate_patch, patch_calls
 from hutch_bridge.clis.prompted import FOREVER_MS, SHARED
 from hutch_bridge.link import Fault
@@ -27,6 +27,7 @@ SDKS = {
 }
 # With no model named, its own choice at these providers is an image generator.
 DEFAULT_MODELS = {"google": "gemini-3.8-flash", "openrouter": "anthropic/claude-sonnet-4.6"}
+MAX_LAG = 5  # seconds by which ACP may trail the plugin
 DISABLED = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "CLAUDE_CODE")
 
 
@@ -48,6 +49,7 @@ class OpenCode(Acp):
         super().__init__(surroundings)
         self._plugged_in = False
         self._names: dict[str, str] = {}
+        self._unheard = 0  # characters that the model has said, and that ACP has yet to bring
 
     async def prepare(self) -> tuple[Sequence[str], Mapping[str, str]]:
         self.write_file(INSTRUCTIONS, self.config.get("instructions") or "")
@@ -67,6 +69,10 @@ class OpenCode(Acp):
     def briefing(self) -> str:
         return ""
 
+    async def take_turn(self, message: str, images: list[Json]) -> bool:
+        self._unheard = 0
+        return await super().take_turn(message, images)
+
     def send_prompt(self, message: str, images: list[Json]) -> None:
         # It would take a message that starts with a path for a command, and drop it in silence.
         super().send_prompt(
@@ -85,7 +91,12 @@ class OpenCode(Acp):
         own = call["session"] == self.session  # and not a subagent's, which ACP says nothing of
         if call["kind"] == "call":
             return await self._gate(call, own)
-        if own and call["kind"] == "retry":
+        if own and call["kind"] == "said":
+            # After an abort, the end of a turn can overtake its text. So it is held until the text is in.
+            self._unheard += call["length"]
+            if self._unheard > 0:
+                await asyncio.wait([self.expect("heard")], timeout=MAX_LAG)
+        elif own and call["kind"] == "retry":
             self.narrator.retry(call["reason"])
         elif own:
             self.narrator.retry_if_unfinished()  # the failed reply's last words came after the news
@@ -96,7 +107,7 @@ class OpenCode(Acp):
         if own:
             # The plugin's word overtakes the reply that led to the call.
             if call["id"] not in self._names:
-                await asyncio.wait([self.expect(call["id"])], timeout=5)
+                await asyncio.wait([self.expect(call["id"])], timeout=MAX_LAG)
             self.narrator.start_tool(call["id"], name, args)
         if call["tool"] == "apply_patch":
             return await gate_patch(self, call["id"], call["args"], "patchText")
@@ -109,6 +120,10 @@ class OpenCode(Acp):
         if update["sessionUpdate"] == "tool_call":  # later titles are descriptions
             self._names[update["toolCallId"]] = update["title"]
             self.fulfil(update["toolCallId"])
+        elif update["sessionUpdate"] == "agent_message_chunk":
+            self._unheard -= len(text_of([update["content"]]))
+            if self._unheard <= 0:
+                self.fulfil("heard")
         super().updated(update)
 
     def has_begun(self, call: Json) -> bool:
