@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hutch.cli.screen import clean, out, spelled_out
 from hutch.cli.views import Reader, as_json
-from hutch.events import ReplyEnd, Retry, Text, ToolEnd, ToolStart
+from hutch.events import Custom, ReplyEnd, Retry, Text, ToolEnd, ToolStart
 
 HOSTILE = st.lists(st.sampled_from([*"\x1b[]0;m\x07\x9b\r\n\\\u202e\x7f"]) | st.text(max_size=3)).map("".join)
 
@@ -46,6 +46,13 @@ def test_a_pipe_never_gets_the_text_of_a_failed_model_call(capsys):
     for event in (Text(text="void"), Retry(reason="overloaded"), Text(text="real"), ReplyEnd()):
         show(event)
     assert capsys.readouterr() == ("real\n", "! retrying: overloaded\n")
+
+
+def test_a_lost_conversation_is_shown_though_other_custom_events_are_not(capsys):
+    show = Reader()
+    show(Custom(name="looked_up", data=7))
+    show(Custom(name="conversation_lost", data={"reason": "no such file"}))
+    assert capsys.readouterr().err == '! conversation_lost: {"reason": "no such file"}\n'
 
 
 def test_a_long_result_shows_its_start_and_its_end_and_an_error_is_marked(capsys):

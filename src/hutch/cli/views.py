@@ -13,6 +13,7 @@ from hutch.events import ApprovalRequest, Event, NetworkDenied, SubagentEvent, T
 View = Callable[[Event], None]
 
 RESULT_LINES = 5
+WARNINGS = {"conversation_lost", "mcp_server_failed"}  # custom events that are shown without --verbose
 CALL_LINES = 8
 # The argument that says most about a call, under the names that CLIs give it.
 SUBJECTS = ("command", "cmd", "pattern", "path", "file_path", "filePath", "url", "query", "prompt", "task")
@@ -111,8 +112,9 @@ class Reader:
                 self._remark(f"the reply was sent back: {event.message}")
             case "subagent":
                 self._show_subagent(event)
-            case "custom" if self._verbose:
-                self._remark(f"{event.name}: {json.dumps(event.data, ensure_ascii=False)}", DIM)
+            case "custom" if self._verbose or event.name in WARNINGS:
+                details = json.dumps(event.data, ensure_ascii=False)
+                self._remark(f"{event.name}: {details}", YELLOW if event.name in WARNINGS else DIM)
 
     def begin(self) -> None:
         """Start afresh, as something else has been shown since the last event."""
