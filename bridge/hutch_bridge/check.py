@@ -22,6 +22,7 @@ from hutch_bridge.place import Place
 from hutch_bridge.requests import Requests
 from hutch_bridge.runs import START_TIMEOUT
 from hutch_bridge.state import State
+from hutch_bridge.tunnels import name_loopback
 from hutch_bridge.workspace import FOLDER, is_within_workspace, remember_image
 
 # A working directory or a home may be any folder, even "/". One that holds any of these is not handed over.
@@ -56,6 +57,7 @@ def _holds_any(folder: str, *places: str) -> bool:
 
 def main() -> None:
     compileall.compile_dir(os.path.dirname(__file__), quiet=1)
+    name_loopback()
     try:
         asyncio.run(check(json.loads(sys.argv[1])))
     except Fault as fault:

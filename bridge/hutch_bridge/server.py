@@ -23,7 +23,7 @@ from hutch_bridge.relay import PATIENCE
 from hutch_bridge.requests import Requests
 from hutch_bridge.runs import Runs
 from hutch_bridge.state import State
-from hutch_bridge.tunnels import Tunnels
+from hutch_bridge.tunnels import Tunnels, name_loopback
 from hutch_bridge.users import libc
 
 LOG_LINES = 200
@@ -238,6 +238,7 @@ def _widen(pipe: int) -> None:
 def main() -> None:
     # Otherwise a root process in the sandbox could open the link's streams through /proc.
     libc().prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+    name_loopback()
 
     async def serve() -> None:
         await Bridge().serve()

@@ -87,6 +87,14 @@ class Tunnels:
                 yield channel
 
 
+def name_loopback() -> None:
+    """An engine leaves /etc/hosts empty in a container whose networking is switched off."""
+    with contextlib.suppress(OSError), open("/etc/hosts", "a+", errors="replace") as file:
+        file.seek(0)
+        if socket.gethostname() not in file.read().split():
+            file.write(f"127.0.0.1\tlocalhost {socket.gethostname()}\n::1\tlocalhost ip6-localhost\n")
+
+
 def _proxy_variables() -> dict[str, str]:
     url = f"http://127.0.0.1:{PROXY_PORT}"
     direct = f"localhost,.localhost,127.0.0.1,::1,0.0.0.0,{socket.gethostname()}"

@@ -237,6 +237,8 @@ class DockerDriver:
             healthcheck={"test": ["NONE"]},
             stop_signal="SIGTERM",
             use_config_proxy=False,
+            # Even for "none", the engine's network manager would take half of the container's start.
+            network_disabled=blueprint.network == "none",
             host_config=self._api.create_host_config(
                 init=True, network_mode=blueprint.network, runtime=blueprint.runtime, **confinement
             ),
