@@ -23,6 +23,7 @@ from hutch_bridge.state import State, replace_file
 
 Json = dict[str, Any]
 log = logging.getLogger("hutch.bridge")
+_from_json = json.JSONDecoder().decode
 
 
 class Facts(NamedTuple):
@@ -216,7 +217,7 @@ class Adapter:
 
     def _take(self, line: bytes) -> None:
         try:
-            message = json.loads(line)
+            message = _from_json(line.decode())
         except (ValueError, RecursionError):
             message = None
         if not isinstance(message, dict):

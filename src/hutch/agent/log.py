@@ -89,7 +89,7 @@ class Log:
 def storable(event: Event) -> str:
     """The event's JSON. What nests too deeply to be read back is cut from it, or it would spoil the log."""
     try:
-        body = event.model_dump_json()
+        body = event.__pydantic_serializer__.to_json(event).decode()
         if body.count("[") + body.count("{") > SAFE_DEPTH:
             EVENT.validate_json(body)
     except ValueError:

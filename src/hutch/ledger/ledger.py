@@ -22,6 +22,7 @@ from hutch.settings import load_settings, state_dir
 
 T = TypeVar("T")
 
+ROWS_PER_INSERT = 200
 PAGE_ROWS = 2000
 PAGE_BYTES = 4 * 1024 * 1024
 _SANDBOX = (
@@ -251,12 +252,14 @@ class Ledger:
         )
         if not db.execute(sql, (*columns.values(), *claim)).rowcount:
             self._verify(db, claim)
-        if change.events:
-            rows = [
-                (sandbox, seq, turn, kind, schema.EVENT_FORMAT, body)
-                for seq, turn, kind, body in change.events
-            ]
-            db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", rows)
+        # Many rows a statement, as each gives up the interpreter's lock, which is slow to win back.
+        for start in range(0, len(change.events), ROWS_PER_INSERT):
+            rows = change.events[start : start + ROWS_PER_INSERT]
+            places = ", ".join([f"(?, {schema.EVENT_FORMAT}, ?, ?, ?, ?)"] * len(rows))
+            db.execute(
+                f"INSERT INTO events (sandbox, format, seq, turn, type, body) VALUES {places}",
+                [value for row in rows for value in (sandbox, *row)],
+            )
         for turn in change.turns:
             db.execute(
                 "INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (sandbox, number) DO UPDATE"
