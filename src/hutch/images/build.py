@@ -19,7 +19,7 @@ from hutch.errors import BuildError, EngineError, EngineUnreachableError
 from hutch.images import bundles, marks
 from hutch.images.plan import Layer, base_image, keys, plan
 from hutch.spec.checking import Checked
-from hutch.threads import in_thread
+from hutch.threads import finish, in_thread
 from hutch_bridge import layout, trust
 
 OUTPUT_KEPT = 4000
@@ -104,20 +104,28 @@ async def build(
     for layer in layers[:have]:
         tell(Progress(layer.title, "cached"))
 
-    built = False
-    for layer, tag in zip(layers[have:], tags[have:], strict=True):
-        async with _only_builder(tag, lambda: tell(Progress(layer.title, "waiting"))):  # noqa: B023
-            found = await driver.image(tag)
-            if found and not rebuild:
-                image = found
-                tell(Progress(layer.title, "cached"))
-                continue
-            with StepReport(layer.title, on_progress) as report:
+    removals: list[asyncio.Future[None]] = []  # each layer's container goes while the next is built
+    try:
+        for layer, tag in zip(layers[have:], tags[have:], strict=True):
+            async with _only_builder(tag, lambda: tell(Progress(layer.title, "waiting"))):  # noqa: B023
+                found = await driver.image(tag)
+                if found and not rebuild:
+                    image = found
+                    tell(Progress(layer.title, "cached"))
+                    continue
                 env = checked.access.env if layer.gets_env else {}
                 labels = {marks.NAME: spec.name, marks.STEP: layer.title, marks.KIND: "layer"}
                 labels[marks.SNAPSHOT] = str(layer is layers[-1]).lower()
-                image, built = await _build_layer(driver, image, layer, tag, labels, env, report), True
-    return Snapshot(image.id, tags[-1], user, cached=not built)
+                name = f"hutch-build-{os.urandom(6).hex()}"
+                try:
+                    with StepReport(layer.title, on_progress) as report:
+                        await _run_layer(driver, name, image, layer, tag, env, report)
+                        image = await driver.commit(name, tag, labels)
+                finally:
+                    removals.append(asyncio.ensure_future(driver.remove(name)))
+    finally:
+        await finish(asyncio.gather(*removals))
+    return Snapshot(image.id, tags[-1], user, cached=not removals)
 
 
 async def _base(driver: Driver, name: str, on_progress: OnProgress | None) -> Image:
@@ -145,16 +153,15 @@ def _refuse_volumes(base: Image, workdir: str) -> None:
                 raise BuildError(f"the image makes {volume} a volume, which cannot be saved; {advice}")
 
 
-async def _build_layer(
+async def _run_layer(
     driver: Driver,
+    name: str,
     parent: Image,
     layer: Layer,
     tag: str,
-    labels: Mapping[str, str],
     env: Mapping[str, str],
     report: StepReport,
-) -> Image:
-    name = f"hutch-build-{os.urandom(6).hex()}"
+) -> None:
     proxies, certificates = office.proxy_variables(), office.extra_certificates()
     files = {**layer.files, **({trust.EXTRA: certificates.encode()} if certificates else {})}
     env = {"DEBIAN_FRONTEND": "noninteractive", **proxies, **(trust.VARIABLES if certificates else {}), **env}
@@ -165,22 +172,18 @@ async def _build_layer(
     for stale in await driver.containers():
         if own.items() <= stale.labels.items():
             await driver.remove(stale.name)
+    await driver.create(Blueprint(name, parent.id, ["sleep", "86400"], own, network=network))
+    if files:
+        with await in_thread(lambda: bundles.archive(files)) as archive:
+            await driver.put(name, archive)
+    await driver.start(name)
+    command = ["sh", "-c", prelude, "layer", *layer.command]
     try:
-        await driver.create(Blueprint(name, parent.id, ["sleep", "86400"], own, network=network))
-        if files:
-            with await in_thread(lambda: bundles.archive(files)) as archive:
-                await driver.put(name, archive)
-        await driver.start(name)
-        command = ["sh", "-c", prelude, "layer", *layer.command]
-        try:
-            report.require_success(await driver.run(name, command, env, report.output_from_thread))
-        except (BuildError, EngineError):
-            if marks.KIND not in parent.labels:
-                await _require_shell(driver, name)
-            raise
-        return await driver.commit(name, tag, labels)
-    finally:
-        await driver.remove(name)
+        report.require_success(await driver.run(name, command, env, report.output_from_thread))
+    except (BuildError, EngineError):
+        if marks.KIND not in parent.labels:
+            await _require_shell(driver, name)
+        raise
 
 
 async def _require_shell(driver: Driver, container: str) -> None:
