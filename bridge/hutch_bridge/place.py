@@ -16,6 +16,7 @@ class Place:
         self.workdir = workdir
         self.user = find_user(user)
         self._env = env
+        self._inherited = dict(os.environ)
 
     def path(self, path: str) -> str:
         """An absolute path for one that may start at the working directory or at `~`."""
@@ -34,7 +35,7 @@ class Place:
     ) -> Process:
         account = find_user(user) if user else self.user
         usual = {"HOME": account.home, "USER": account.name, **({"TERM": "xterm"} if terminal else {})}
-        merged = {**os.environ, **usual, **self._env, **(env or {})}
+        merged = {**self._inherited, **usual, **self._env, **(env or {})}
         if any(not name or "=" in name for name in merged):
             raise Fault("invalid", "a variable's name cannot be empty or hold an equals sign")
         # Last, so that the image's own programs win.

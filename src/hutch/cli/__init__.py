@@ -71,6 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (HutchError, OSError) as error:
         report(error)
         return 2 if isinstance(error, SpecError | UsageError) else 1
+    finally:
+        gc.freeze()  # or Python searches all of it for garbage, several times, as it exits
 
 
 def _dispatch(words: list[str]) -> int:
