@@ -39,6 +39,6 @@ async def run(rig):
             "hutch": timed(lambda keys=keys: Agent.load(rig.spec(**keys)), Agent.close),
             "bare": bare.start(rig, image, *await record(rig, keys, facts.program)),
         }
-        took = await race(contenders, rig.rounds(3), warm_up=False)
+        took = await race(contenders, rig.rounds(5), warm_up=False)
         work = f"`Agent.load`, {facts.title} {facts.version}"
         yield Row(work, took["hutch"], bare.NAME, took["bare"], at_most(1.2))

@@ -27,10 +27,12 @@ async def run(rig):
         agent = await stack.enter_async_context(Agent.load(rig.spec()))
         blocking = stack.enter_context(sync.Agent.load(rig.spec()))
         container, count = await container_of(agent.sandbox_id), rig.size(30, 3)
+        await agent.sandbox.write_file("/tmp/empty", "")
         contenders = {
             "async": burst(timed(lambda: agent.sandbox.exec(["true"])), count),
             "sync": burst(timed_blocking(lambda: blocking.sandbox.exec(["true"])), count),
             "shell": burst(timed(lambda: agent.sandbox.exec("true")), count),
+            "link": burst(timed(lambda: agent.sandbox.read_bytes("/tmp/empty")), count),
             "command": timed(lambda: hutch("exec", agent.sandbox_id, "true")),
             "docker": timed(lambda: docker("exec", container, "true")),
         }
@@ -46,4 +48,5 @@ async def run(rig):
         yield Row('`exec(["true"])`', took["async"], peer.name, took[peer.name], TARGETS[peer])
     yield Row('`exec(["true"])`, sync', took["sync"], "`docker exec`", took["docker"])
     yield Row('`exec("true")`, through bash', took["shell"], "`docker exec`", took["docker"])
+    yield Row("a trip over the link that starts no process", took["link"])
     yield Row("`hutch exec`", took["command"], "`docker exec`", took["docker"])

@@ -5,12 +5,13 @@ import os
 
 from bench.harness import memory
 from bench.harness.peers import OpenHands, Rivet, SweRex, installed
-from bench.harness.programs import container_of, docker, hutch
+from bench.harness.programs import container_of, docker, hutch, output_of
 from bench.harness.rows import Row, at_least, under
 from bench.harness.stopwatch import Stopwatch, race, require, timed, timed_blocking
 from hutch import Agent, sync
 
 INSIDE = "/tmp/file"
+STREAM = "`docker exec` of `cat`"
 FLAT_MEMORY = 20
 
 
@@ -47,6 +48,13 @@ async def run(rig):
 
             return contender
 
+        def piped(script):
+            return timed(lambda: output_of("sh", "-c", script, "pipe", container, INSIDE, source))
+
+        streams = {
+            "in": piped("""docker exec -i "$1" sh -c 'rm "$0"; cat >"$0"' "$2" <"$3\""""),
+            "out": piped('docker exec "$1" cat "$2" >/dev/null'),
+        }
         inward = {
             "`write_file`": timed(lambda: agent.sandbox.write_file(INSIDE, content)),
             "`write_file`, sync": timed_blocking(lambda: blocking.sandbox.write_file(INSIDE, content)),
@@ -63,12 +71,13 @@ async def run(rig):
         readers = {p.name: calling(p, lambda p=p: p.get(INSIDE), check) for p in peers if hasattr(p, "get")}
 
         for way, ours, theirs, bound in (("in", inward, writers, 3), ("out", outward, readers, 1.5)):
-            took = await race(ours | theirs, rig.rounds(3), warm_up=False)
+            took = await race(ours | theirs | {STREAM: streams[way]}, rig.rounds(5), warm_up=False)
             rate = {name: megabytes / seconds for name, seconds in took.items()}
             *calls, plain = ours
             if fastest := max(theirs, key=rate.get, default=None):
                 work = f"{megabytes} MB {way}: {calls[0]}"
                 yield Row(work, rate[calls[0]], fastest, rate[fastest], at_least(bound), "MB/s")
+            yield Row(f"{megabytes} MB {way}: {calls[0]}", rate[calls[0]], STREAM, rate[STREAM], unit="MB/s")
             for call in calls:
                 yield Row(f"{megabytes} MB {way}: {call}", rate[call], plain, rate[plain], unit="MB/s")
     for row in large:
