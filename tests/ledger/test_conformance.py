@@ -34,6 +34,16 @@ def texts(*numbers):
     return [EventRow(seq, 1, "text", '{"text": "é%s?"}') for seq in numbers]
 
 
+async def test_large_events_come_in_short_pages_with_none_left_out(ledger, claim):
+    await ledger.write(claim, Change(events=[EventRow(seq, 1, "text", "é" * 10**6) for seq in range(1, 12)]))
+    read = []
+    while page := await ledger.events(claim.sandbox, len(read)):
+        assert len(page) <= 5
+        read += [seq for seq, _ in page]
+
+    assert read == list(range(1, 12))
+
+
 async def test_of_many_that_race_to_make_a_ledger_and_a_key_one_wins(connect):
     racers = [connect() for _ in range(8)]
     rows = await asyncio.gather(*(r.create(f"id{n}", "test", "key", {}, {}) for n, r in enumerate(racers)))

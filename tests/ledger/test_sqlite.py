@@ -135,7 +135,6 @@ async def test_a_claim_that_could_not_be_released_is_released_when_it_can_be(led
 
 async def test_the_files_are_private_and_shrink_when_a_sandbox_is_deleted(ledger, claim, database, path):
     await ledger.write(claim, Change(events=texts(*range(1, 11), body="x" * 10**6)))
-    assert len(await ledger.events(claim.sandbox, 0)) == 5  # a page is bounded in bytes too
     await ledger.delete(claim)
 
     assert database.connection.execute("PRAGMA page_count").fetchone()[0] < 50

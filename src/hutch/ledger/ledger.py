@@ -48,6 +48,9 @@ class Database(Protocol):
 
     def is_alive(self, db: Connection, owner: str) -> bool: ...
 
+    def bounded(self, events: str, size: int) -> str:
+        """A query of events, changed so that a reader who stops after `size` bytes is spared the rest."""
+
 
 def open_ledger() -> Ledger:
     """The user's ledger. Nothing is opened until it is needed."""
@@ -174,7 +177,7 @@ class Ledger:
 
         def page(db: Connection) -> list[tuple[int, str]]:
             only = "AND type NOT IN ('text', 'thinking', 'tool_update')" if landmarks else ""
-            sql = f"{_EVENT} AND seq > ? {only} ORDER BY seq LIMIT ?"
+            sql = self._database.bounded(f"{_EVENT} AND seq > ? {only} ORDER BY seq LIMIT ?", PAGE_BYTES)
             found, size = [], 0
             for seq, version, body in db.execute(sql, (sandbox, after, PAGE_ROWS)):
                 found.append((seq, schema.upgrade_event(body, version)))

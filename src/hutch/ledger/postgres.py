@@ -123,6 +123,11 @@ class Postgres:
             if self._db and not self._db.raw.closed:
                 self._away_since = None
 
+    def bounded(self, events: str, size: int) -> str:
+        before = "sum(octet_length(body)) OVER (ORDER BY seq) - octet_length(body)"
+        summed = f"SELECT *, {before} AS before FROM ({events}) AS page"
+        return f"SELECT seq, format, body FROM ({summed}) AS summed WHERE before <= {size} ORDER BY seq"
+
     def announce(self, db: Connection, owner: str) -> None:
         own = self._connect()
         own.execute(_RENEW, (owner,))

@@ -60,6 +60,9 @@ class Sqlite:
             pass
         return False
 
+    def bounded(self, events: str, size: int) -> str:
+        return events  # a row is read only when it is asked for
+
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # SQLite gives its other files the mode of this one.
