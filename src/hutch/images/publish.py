@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -47,10 +48,12 @@ async def push(
 ) -> Snapshot:
     """Push a snapshot, with one more layer: the seed of its sandboxes' volumes."""
     reference = await in_thread(lambda: _reference(repository, checked))
-    pushed = await in_thread(lambda: look_up(reference))
-    if pushed and pushed.labels.get(SOURCE) == built.image:
-        on_progress(Progress("push", "cached"))
-        return Snapshot(pushed.id, reference, built.user, cached=True)
+    # Some registries answer 401 for a repository that is yet to be made. A real fault stops the push too.
+    with contextlib.suppress(EngineError):
+        pushed = await in_thread(lambda: look_up(reference))
+        if pushed and pushed.labels.get(SOURCE) == built.image:
+            on_progress(Progress("push", "cached"))
+            return Snapshot(pushed.id, reference, built.user, cached=True)
     name, tag = f"hutch-build-{os.urandom(6).hex()}", marks.layer_tag(os.urandom(12).hex())
     own = {marks.KIND: "build", marks.BUILDING: tag, marks.LEDGER: marks.home_id()}
     with marks.try_lock(tag), StepReport("push", on_progress) as report:
