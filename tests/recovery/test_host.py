@@ -198,6 +198,18 @@ async def test_processes_that_race_to_open_a_key_take_turns_in_one_sandbox(spec)
     assert [info.id for info in await Agent.list() if info.state != "untracked"] == [agent.sandbox_id]
 
 
+async def test_closing_an_agent_whose_event_loop_has_ended_is_an_error_and_not_a_pretence(spec):
+    async def load():
+        return await Agent.load(spec)
+
+    agent = await asyncio.to_thread(asyncio.run, load())
+    with pytest.raises(SandboxError, match="event loop"):
+        await agent.close()
+
+    await (await Agent.resume(agent.sandbox_id)).close()
+    assert not container_of(agent.sandbox_id)
+
+
 async def test_a_key_whose_maker_died_is_made_anew(spec):
     slow = {**spec, "postCreate": [{"name": "wait", "run": "sleep 600"}]}
     program = f"from hutch.sync import Agent; Agent.open({slow!r}, key='shared')"

@@ -156,6 +156,8 @@ class Parts:
 
     async def close(self) -> None:
         """Whoever asks while it is under way waits for the same close."""
+        if self.session.outlived_loop:
+            self.session.require_live()  # returning would pass for having deleted it
         if not (self._closing or self.session.log.ended):
             self._closing = asyncio.create_task(self._close())
         if self._closing and not self._closing.done():

@@ -70,6 +70,11 @@ class Session:
     def facts(self) -> dict[str, Any]:
         return self.row.facts
 
+    @property
+    def outlived_loop(self) -> bool:
+        """Whether it was let go of only because its event loop ended."""
+        return self._keeper.cancelled() and self._keeper.get_loop().is_closed()
+
     async def save(self, *events: Event, change: Change | None = None, **facts: Any) -> None:
         """Store changes to the sandbox's facts, along with any events."""
         change = change or Change()
