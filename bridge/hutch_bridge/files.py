@@ -70,7 +70,7 @@ def _replace(draft: str, path: str) -> None:
     try:
         os.replace(draft, path)
     except OSError as error:
-        if error.errno != errno.EBUSY:  # the engine mounts some files, such as /etc/hosts, one by one
+        if error.errno != errno.EBUSY:  # the engine mounts some files, such as /etc/hostname, one by one
             raise
         import shutil
 

@@ -51,9 +51,8 @@ async def test_replacing_a_file_keeps_its_mode_and_the_links_to_it(sandbox, ther
 
 
 async def test_a_file_that_the_engine_mounts_can_be_written(sandbox):
-    hosts = await sandbox.read_file("/etc/hosts") + "127.0.0.1 app.example.com\n"
-    await sandbox.write_file("/etc/hosts", hosts)
-    assert await sandbox.read_file("/etc/hosts") == hosts
+    await sandbox.write_file("/etc/hostname", "renamed\n")
+    assert await sandbox.read_file("/etc/hostname") == "renamed\n"
 
 
 async def test_run_bits_and_links_survive_both_ways(sandbox, there, tmp_path):
