@@ -67,7 +67,7 @@ class KubernetesDriver:
 
     async def start(self, container: str) -> None:
         volume, pod = await asyncio.gather(self._volume(container), self._api.get(PODS, container))
-        if pods.is_running(pod):
+        if await pods.is_running(self._api, pod):
             return
         if pod and pods.is_over(pod):
             await pods.end(self._api, pod)
@@ -92,12 +92,13 @@ class KubernetesDriver:
     async def container(self, name: str) -> Container | None:
         claim, pod = await asyncio.gather(self._api.get(CLAIMS, name), self._api.get(PODS, name))
         volume = volume_of(claim)
-        return _container(volume, pod) if volume else None
+        return await self._container(volume, pod) if volume else None
 
     async def containers(self) -> list[Container]:
         selector = f"{marks.KIND}=sandbox"
         found = {pod["metadata"]["name"]: pod for pod in await self._api.find(PODS, labelSelector=selector)}
-        return [_container(volume, found.get(volume.name)) for volume in await self._volumes(selector)]
+        volumes = await self._volumes(selector)
+        return await asyncio.gather(*(self._container(volume, found.get(volume.name)) for volume in volumes))
 
     async def put(self, container: str, archive: IO[bytes]) -> None:
         """The files are kept on the volume, and laid over the image each time that a Pod starts."""
@@ -110,7 +111,7 @@ class KubernetesDriver:
 
         async with pods.errand(self._api, volume, {"/mnt": container}, node=_node_of(pod)) as errand:
             await unpack(errand, f"/mnt/{manifests.OWN}/{boot.ADDED}")
-        if pods.is_running(pod):
+        if await pods.is_running(self._api, pod):
             await unpack(container, "/")
 
     async def connect(self, container: str, command: Sequence[str], protocol: asyncio.Protocol) -> None:
@@ -150,6 +151,11 @@ class KubernetesDriver:
             await self.remove(saved.name)
         return True
 
+    async def _container(self, volume: Volume, pod: Json | None) -> Container:
+        blueprint, code = volume.blueprint, pods.state_of(pod).get("terminated", {}).get("exitCode")
+        running = await pods.is_running(self._api, pod)
+        return Container(volume.name, blueprint.image, running, blueprint.labels, volume.created, code)
+
     async def _volume(self, name: str) -> Volume:
         if volume := volume_of(await self._api.get(CLAIMS, name)):
             return volume
@@ -183,7 +189,7 @@ class KubernetesDriver:
 
     @contextlib.asynccontextmanager
     async def _frozen(self, name: str) -> AsyncIterator[None]:
-        if not pods.is_running(await self._api.get(PODS, name)):
+        if not await pods.is_running(self._api, await self._api.get(PODS, name)):
             yield
             return
         with contextlib.closing(await self._enter(name, ["sh", "-c", FREEZE])) as stream:
@@ -236,13 +242,6 @@ async def _answer(stream: Stream) -> bytes:
         return await asyncio.wait_for(stream.read(), EXEC_PATIENCE)
     except TimeoutError:
         raise EngineError(f"the sandbox's Pod gave no answer in {EXEC_PATIENCE} s") from None
-
-
-def _container(volume: Volume, pod: Json | None) -> Container:
-    blueprint, code = volume.blueprint, pods.state_of(pod).get("terminated", {}).get("exitCode")
-    return Container(
-        volume.name, blueprint.image, pods.is_running(pod), blueprint.labels, volume.created, code
-    )
 
 
 def _image(saved: Volume) -> Image:

@@ -17,6 +17,7 @@ from hutch_bridge import layout, pod
 RECORD = "hutch.record"
 NETWORK = "hutch.network"  # none, open or probe; the policies select by it
 OWN = "own"  # the volume's folder for hutch, beside "kept"
+POD_UID = "KUBERNETES_POD_UID"  # by its prefix, it is kept from the agent
 GRACE = 10
 ERRAND_LIFE = 3600
 
@@ -115,6 +116,7 @@ def _pod(name: str, volume: Volume, labels: Json, command: Sequence[str], mounts
         "image": volume.image,
         "command": [part.replace("$", "$$") for part in command],  # kubelet expands $(NAME)
         "workingDir": "/",
+        "env": [{"name": POD_UID, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {

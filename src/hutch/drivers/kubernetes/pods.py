@@ -11,7 +11,7 @@ from typing import IO
 
 from hutch.drivers import Refusal
 from hutch.drivers.kubernetes.api import PODS, Api, Json
-from hutch.drivers.kubernetes.manifests import Volume, errand_pod
+from hutch.drivers.kubernetes.manifests import POD_UID, Volume, errand_pod
 from hutch.drivers.kubernetes.streams import Stream
 from hutch.errors import EngineError
 
@@ -20,13 +20,24 @@ SCHEDULING_PATIENCE = 20
 CREATE_PATIENCE = 60  # a busy runtime fails to make a container, and succeeds the next time
 START_PATIENCE = 600
 END_PATIENCE = 120
+ANSWER_PATIENCE = 5
+QUICK_START = 3  # a slower one gains too little from not waiting for the status
 HELP_IS_COMING = {"TriggeredScaleUp", "Nominated", "Provisioning"}
 CANNOT_PULL = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName"}
 CANNOT_CREATE = {"CreateContainerConfigError", "CreateContainerError"}
 
 
-def is_running(pod: Json | None) -> bool:
-    return pod is not None and not is_over(pod) and "running" in state_of(pod)
+async def is_running(api: Api, pod: Json | None) -> bool:
+    """A Pod's status trails its start by up to a second, so one that is on a node is asked itself."""
+    if not pod or is_over(pod) or "nodeName" not in pod["spec"]:
+        return False
+    if "running" in state_of(pod):
+        return True
+    # For a moment, a predecessor of the same name may answer.
+    question = ["sh", "-c", f'[ "${POD_UID}" = "$0" ]', pod["metadata"]["uid"]]
+    with contextlib.suppress(EngineError, TimeoutError):
+        return (await asyncio.wait_for(run(api, pod["metadata"]["name"], question), ANSWER_PATIENCE))[0] == 0
+    return False
 
 
 def is_over(pod: Json) -> bool:
@@ -99,6 +110,8 @@ async def _wait_for_start(api: Api, manifest: Json) -> None:
         if not pod or is_over(pod):
             reason = pod["status"].get("message") if pod else None
             raise EngineError(f"the Pod ended before it had started: {reason or 'it was deleted'}")
+        if waited < QUICK_START and await is_running(api, pod):
+            return
         waiting = state_of(pod).get("waiting", {})
         # A kubelet also gives this reason when it merely holds back a burst of pulls.
         if waiting.get("reason") in CANNOT_PULL and "QPS exceeded" not in waiting.get("message", ""):
