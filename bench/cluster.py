@@ -75,7 +75,7 @@ async def load(rig):
         await all_gone()
 
     async def start_bare():
-        """No volume and no limits. Pi starts with the container, and is asked at once."""
+        """No volume and no limits. Pi starts with the container, which is awaited as `kubectl run` does."""
         pi = shlex.join([f"{layout.BIN}/pi", *bare.PI[1:]])
         script = f"(echo {shlex.quote(json.dumps(bare.GET_STATE))}; sleep 600) | {pi} >/tmp/said"
         container = {"name": "hutch", "image": image, "command": ["sh", "-c", script]}
@@ -84,7 +84,10 @@ async def load(rig):
             "env": [{"name": "NODE_COMPILE_CACHE", "value": layout.CACHE}],
         }
         spec = {"containers": [container], "automountServiceAccountToken": False}
-        await pods.launch(api, {"metadata": {"name": "bare"}, "spec": spec})
+        await api.create(PODS, {"metadata": {"name": "bare"}, "spec": spec})
+        async for pod, _ in pods.watch(api, "bare", 60):
+            if "running" in pods.state_of(pod):
+                break
         wait = """until grep -qs '"success":true' /tmp/said; do sleep 0.01; done"""
         require((await pods.run(api, "bare", ["timeout", "60", "sh", "-c", wait]))[0] == 0, "Pi answers")
 

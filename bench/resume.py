@@ -46,6 +46,7 @@ async def run(rig):
             "bare": bare.start(rig, image),
         }
         took = await race(quick | slow, rig.rounds(5), warm_up=False)
+    by_log = await race({name: quick[name] for name in ("running", "long")}, rig.rounds(21), warm_up=False)
 
     for name, work, target in (
         ("running", "`Agent.resume`, running", at_most(0.2)),
@@ -56,6 +57,5 @@ async def run(rig):
         ("branch", "`branch`, from a checkpoint", at_most(1.5)),
     ):
         yield Row(work, took[name], bare.NAME, took["bare"], target)
-    yield Row(
-        f"`Agent.resume`, with {events:,} events", took["long"], "a short log", took["running"], at_most(1.2)
-    )
+    work = f"`Agent.resume`, with {events:,} events"
+    yield Row(work, by_log["long"], "a short log", by_log["running"], at_most(1.2))

@@ -50,7 +50,7 @@ async def run(rig):
             "plain": turn(plain, shell),
             "many": turn(many, shell),
         }
-        each = {name: seconds / calls for name, seconds in (await race(contenders, rig.rounds(5))).items()}
+        each = {name: seconds / calls for name, seconds in (await race(contenders, rig.rounds(15))).items()}
 
     for name, work in (("host", "a host tool's call"), ("sync", "a host tool's call, sync")):
         yield Row(work, each[name], "Pi's own `read`", each["own"], adds_under(0.005))
