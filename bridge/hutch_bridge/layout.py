@@ -10,7 +10,6 @@ CACHE = "/var/cache/hutch"
 
 # A link to Python under another name, so that an agent's `pkill python` spares the bridge.
 INTERPRETER = f"{BIN}/hutch-bridge"
-NODE = f"{BIN}/node"
 
 # A login shell resets the PATH, and so loses the image's. This file puts it back, from this variable.
 PROFILE = "/etc/profile.d/00-hutch-path.sh"

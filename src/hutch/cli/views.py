@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from hutch.cli.screen import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Stream, clean, err, out, spelled_out
 from hutch.cli.wording import count
 from hutch.events import ApprovalRequest, Event, NetworkDenied, SubagentEvent, ToolEnd
-
-View = Callable[[Event], None]
 
 RESULT_LINES = 5
 WARNINGS = {"conversation_lost", "mcp_server_failed"}  # custom events that are shown without --verbose
