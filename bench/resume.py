@@ -1,4 +1,4 @@
-"""Resuming and branching, until the CLI has answered."""
+"""Resuming, branching and rewinding, until the CLI has answered."""
 
 from bench.harness import bare
 from bench.harness.programs import hutch
@@ -59,3 +59,22 @@ async def run(rig):
         yield Row(work, took[name], bare.NAME, took["bare"], target)
     work = f"`Agent.resume`, with {events:,} events"
     yield Row(work, by_log["long"], "a short log", by_log["running"], at_most(1.2))
+    for megabytes in rig.size((10, 100), (1,)):
+        for work, seconds in (await with_files(rig, megabytes)).items():
+            yield Row(f"{megabytes} MB written: {work}", seconds, bare.NAME, took["bare"])
+
+
+async def with_files(rig, megabytes):
+    with sync.Agent.load(rig.spec()) as agent:
+        agent.sandbox.exec(f"head -c {megabytes}000000 /dev/urandom >file")
+        saved = agent.checkpoint()
+        contenders = {
+            "`checkpoint`, sync": timed_blocking(agent.checkpoint),
+            "`branch`, sync": timed_blocking(lambda: agent.branch(saved), sync.Agent.close),
+        }
+        took = await race(contenders, rig.rounds(3), warm_up=False)
+        took["`rewind`, sync"] = await timed_blocking(lambda: agent.rewind(saved))()
+        agent.stop()
+    for verb, *words in (["checkpoint"], ["branch", "1"], ["rewind", "1"]):
+        took[f"`hutch {verb}`"] = await timed(lambda v=verb, w=words: hutch(v, agent.sandbox_id, *w))()
+    return took

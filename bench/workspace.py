@@ -74,3 +74,5 @@ async def measure(rig, folder, size, judged):
         blocking_diff = await race({"sync": timed_blocking(blocking.diff)}, rig.rounds(3), warm_up=False)
         yield Row(f"{size}: `diff`, sync", blocking_diff["sync"], "`git status`", took["git"])
         yield Row(f"{size}: `apply`, sync", await timed_blocking(blocking.apply)())
+        blocking.sandbox.write_file("part-0/file-1.txt", "edited\n")
+        yield Row(f"{size}: `hutch apply`", await timed(lambda: hutch("apply", agent.sandbox_id))())
