@@ -103,6 +103,7 @@ class Work:
                 raise WorkspaceError(
                     f"sandbox {session.id} was stopped, not deleted, as its work could not be saved: {reason}"
                 ) from None
+            reason = reason.removesuffix(tracking.TRIM)  # it is too late for that
             logger.warning("what sandbox %s changed was not saved: %s", session.id, reason)
             return
         if report:

@@ -12,6 +12,7 @@ from hutch.workspace.listing import Listing
 from hutch_bridge import layout
 from hutch_bridge.workspace import FOLDER, MAX_CHANGES, NO_BASELINE, TOO_LARGE
 
+TRIM = ". In the sandbox, delete some or add them to .gitignore; `hutch cp` copies any size."
 MAX_BYTES = 256 * 1024 * 1024
 
 # The copy's own refs are all packed, so one that is not in that file is the agent's.
@@ -71,8 +72,7 @@ async def _run(sandbox: Sandbox, action: str, *lists: Iterable[bytes], limit: in
     if result.exit_code == TOO_LARGE or result.truncated:
         most = f"; the largest part is {os.fsdecode(result.stderr_bytes[:200])!r}" if result.stderr else ""
         raise WorkspaceError(
-            f"the changed files are over the limit of {limit >> 20} MiB or {MAX_CHANGES:,} files{most}. "
-            "In the sandbox, delete some or add them to .gitignore; `hutch cp` copies any size."
+            f"the changed files are over the limit of {limit >> 20} MiB or {MAX_CHANGES:,} files{most}{TRIM}"
         )
     if result.exit_code == NO_BASELINE:
         raise WorkspaceError(
