@@ -55,4 +55,4 @@ async def run(rig):
     took = await race(contenders, rig.rounds(3), warm_up=False)
     yield Row("load after editing the last step, an `echo`", took["edited"], bare.NAME, took["bare"])
     rest = took["edited"] - statistics.median(step_times)
-    yield Row("the same, less the time that the step reports", rest, bare.NAME, took["bare"], at_most(3))
+    yield Row("load after an edit, less the step's reported time", rest, bare.NAME, took["bare"], at_most(3))

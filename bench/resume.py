@@ -66,7 +66,8 @@ async def run(rig):
 
 async def with_files(rig, megabytes):
     with sync.Agent.load(rig.spec()) as agent:
-        agent.sandbox.exec(f"head -c {megabytes}000000 /dev/urandom >file")
+        write = f"head -c {megabytes}000000 /dev/urandom >/tmp/file"
+        agent.sandbox.exec(write)
         saved = agent.checkpoint()
         contenders = {
             "`checkpoint`, sync": timed_blocking(agent.checkpoint),
@@ -74,6 +75,7 @@ async def with_files(rig, megabytes):
         }
         took = await race(contenders, rig.rounds(3), warm_up=False)
         took["`rewind`, sync"] = await timed_blocking(lambda: agent.rewind(saved))()
+        agent.sandbox.exec(write)
         agent.stop()
     for verb, *words in (["checkpoint"], ["branch", "1"], ["rewind", "1"]):
         took[f"`hutch {verb}`"] = await timed(lambda v=verb, w=words: hutch(v, agent.sandbox_id, *w))()

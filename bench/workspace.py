@@ -26,7 +26,6 @@ async def repository(folder, count):
 
 
 async def run(rig):
-    await (await Agent.load(rig.spec())).close()
     for count, judged in rig.size([(50_000, True), (5000, False)], [(200, True)]):
         folder = rig.folder / "repository"
         await repository(folder, count)
@@ -39,18 +38,19 @@ async def measure(rig, folder, size, judged):
     def target(bound):
         return bound if judged else None
 
-    with Stopwatch() as without:
-        empty = await Agent.load(rig.spec())
-    async with empty:
+    os.sync()  # or the first load would wait for the repository to reach the disk
+    without = await race({"load": timed(lambda: Agent.load(rig.spec()), Agent.close)}, rig.rounds(3))
+    async with Agent.load(rig.spec()) as empty:
         script = 'tar -C "$1" -c . | docker cp - "$2:/tmp"'
         container = await container_of(empty.sandbox_id)
         plain = await timed(lambda: output_of("sh", "-c", script, "copy", folder, container))()
 
+    os.sync()
     with Stopwatch() as loading:
         load = asyncio.ensure_future(Agent.load(rig.spec(), workspace=folder))
         grown = await memory.growth(load)
     async with await load as agent:
-        added = loading.seconds - without.seconds
+        added = loading.seconds - without["load"]
         yield Row(
             f"{size}: copying in, over a plain load", added, "`tar | docker cp`", plain, target(at_most(1.5))
         )
