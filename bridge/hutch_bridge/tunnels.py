@@ -92,7 +92,8 @@ def name_loopback() -> None:
     with contextlib.suppress(OSError), open("/etc/hosts", "a+", errors="replace") as file:
         file.seek(0)
         if socket.gethostname() not in file.read().split():
-            file.write(f"127.0.0.1\tlocalhost {socket.gethostname()}\n::1\tlocalhost ip6-localhost\n")
+            # Were `localhost` also ::1, a client that tries one address would miss a server on 127.0.0.1.
+            file.write(f"127.0.0.1\tlocalhost {socket.gethostname()}\n::1\tip6-localhost\n")
 
 
 def _proxy_variables() -> dict[str, str]:

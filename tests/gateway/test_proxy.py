@@ -60,7 +60,8 @@ async def test_the_sandbox_has_no_interface_but_loopback(run):
 
 @pytest.mark.parametrize("name", ["localhost", "$(hostname)"])
 async def test_loopback_has_its_usual_names(run, name):
-    assert await run(f"python3 -c \"import socket; print(socket.gethostbyname('{name}'))\"") == "127.0.0.1\n"
+    first = f"import socket; print(socket.getaddrinfo('{name}', 80)[0][4][0])"
+    assert await run(f'python3 -c "{first}"') == "127.0.0.1\n"
 
 
 @pytest.mark.parametrize(
