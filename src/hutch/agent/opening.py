@@ -159,11 +159,7 @@ async def open_by_key(
         elif row.owner:
             await asyncio.sleep(0.1)  # another process is making it
         else:
-            # Its maker died, unless it has only just finished. Others may be clearing it away too.
-            with contextlib.suppress(OwnershipError, NotFoundError):
-                async with claimed(row.id) as held:
-                    if held.status == "creating":
-                        await discard(held)
+            await discard_abandoned(row.id)
 
 
 async def _create(
@@ -241,6 +237,14 @@ async def _start(parts: Parts, connect: Callable[[], Awaitable[object]]) -> None
 async def discard(row: SandboxRow) -> None:
     await clear_away(open_driver(), open_ledger(), row)
     await open_ledger().delete(Claim(row.id, row.epoch))
+
+
+async def discard_abandoned(sandbox: str) -> None:
+    """For one whose maker died, unless it had only just finished. Others may be clearing it away too."""
+    with contextlib.suppress(OwnershipError, NotFoundError):
+        async with claimed(sandbox) as held:
+            if held.status == "creating":
+                await discard(held)
 
 
 def _spec_to_resume(

@@ -15,9 +15,8 @@ from weakref import WeakValueDictionary
 
 from hutch.agent.containers import require_open
 from hutch.agent.front import Agent
-from hutch.agent.opening import discard
-from hutch.agent.visit import claimed
-from hutch.errors import HutchError, NotFoundError, OwnershipError
+from hutch.agent.opening import discard_abandoned
+from hutch.errors import HutchError, NotFoundError
 from hutch.ledger import SandboxRow, open_ledger
 from hutch.server.feed import Feed
 from hutch.server.refusals import Refusal, logger, private, shutting_down
@@ -125,9 +124,10 @@ class Fleet:
         """Take up the turns that have no owner, such as a dead replica's, and let idle agents go."""
         while True:
             try:
-                await self._adopt()
+                rows = await open_ledger().sandboxes()
+                await self._adopt(rows)
                 await self._sweep()
-                await self._discard_half_made()
+                await self._discard_half_made(rows)
             except HutchError as error:
                 logger.warning("the sandboxes could not be looked after: %s", error)
             await asyncio.sleep(min(ROUND, self._linger / 4))
@@ -175,7 +175,7 @@ class Fleet:
         berth.relay = asyncio.create_task(self.feed(agent.sandbox_id).relay(agent))
         return agent
 
-    async def _adopt(self) -> None:
+    async def _adopt(self, rows: list[SandboxRow]) -> None:
         slots, now = asyncio.Semaphore(RESUMES_AT_ONCE), time.monotonic()
 
         async def take_up(tag: Tag, row: SandboxRow) -> None:
@@ -187,7 +187,6 @@ class Fleet:
                     self._retry_at[row.id] = time.monotonic() + RETRY
 
         self._retry_at = {sandbox: at for sandbox, at in self._retry_at.items() if at > now}
-        rows = await open_ledger().sandboxes()
         wanted = await _busy(rows) - self._retry_at.keys()
         parked = [r for r in rows if r.id in wanted and not r.owner and r.facts.get("stopped_in") != r.epoch]
         await asyncio.gather(*(take_up(tag, row) for row in parked if (tag := self.tag_of(row.key))))
@@ -204,14 +203,11 @@ class Fleet:
                 if not berth.users:
                     del self._berths[tag]
 
-    async def _discard_half_made(self) -> None:
+    async def _discard_half_made(self, rows: list[SandboxRow]) -> None:
         """A server that is killed as it makes a sandbox leaves one that no client can use or close."""
-        for row in await open_ledger().sandboxes():
+        for row in rows:
             if row.status == "creating" and not row.owner and self.tag_of(row.key):
-                with contextlib.suppress(OwnershipError, NotFoundError):
-                    async with claimed(row.id) as held:
-                        if held.status == "creating":
-                            await discard(held)
+                await discard_abandoned(row.id)
 
     async def _vacate(self, berth: _Berth) -> None:
         agent, berth.agent = berth.agent, None
