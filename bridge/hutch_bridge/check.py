@@ -46,15 +46,11 @@ async def check(config: dict[str, str]) -> None:
             adapter.trial_config(config), place, State(f"{scratch}/state"), journal, requests
         )
         trial = asyncio.wait_for(adapter(around).try_out(), START_TIMEOUT)
-        await asyncio.gather(trial, _compile_bridge())
+        compiling = asyncio.to_thread(compileall.compile_dir, os.path.dirname(__file__), quiet=1)
+        await asyncio.gather(trial, compiling)
     print(f"{adapter.facts.title} starts and answers.")
     is_systems = _holds_any(place.workdir, place.user.home, *KEPT_BY_ROOT)
     remember_image(FOLDER if is_systems or is_within_workspace(place.workdir) else place.workdir)
-
-
-async def _compile_bridge() -> None:
-    await asyncio.sleep(0.01)  # the CLI is launched first, and starts meanwhile
-    compileall.compile_dir(os.path.dirname(__file__), quiet=1)
 
 
 def _holds_any(folder: str, *places: str) -> bool:

@@ -205,7 +205,7 @@ class Codex(Rpc):
         return turn
 
     async def _true_name(self, tool: str) -> str:
-        """A hook is given an MCP tool's name with `_` for each `-` and `.`, which no rule would match."""
+        """Codex's hook spells an MCP tool with `_` for each `-` and `.`, unlike its events and the user."""
         for server in sorted(self.mcp_servers, key=len, reverse=True):
             prefix = _identifier(f"mcp__{server}__")
             if tool.startswith(prefix):
