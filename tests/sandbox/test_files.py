@@ -50,6 +50,12 @@ async def test_replacing_a_file_keeps_its_mode_and_the_links_to_it(sandbox, ther
     assert (await sandbox.exec("./run; stat -c %a run; ls -A", cwd=there)).stdout == "new\n750\nlink\nrun\n"
 
 
+async def test_a_name_can_be_added_to_etc_hosts(sandbox):
+    hosts = await sandbox.read_file("/etc/hosts") + "127.0.0.1 app.example.com\n"
+    await sandbox.write_file("/etc/hosts", hosts)
+    assert await sandbox.read_file("/etc/hosts") == hosts
+
+
 async def test_a_file_that_the_engine_mounts_can_be_written(sandbox):
     await sandbox.write_file("/etc/hostname", "renamed\n")
     assert await sandbox.read_file("/etc/hostname") == "renamed\n"
