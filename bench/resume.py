@@ -33,7 +33,6 @@ async def run(rig):
     quick = {
         "running": timed(lambda: Agent.resume(running), Agent.detach),
         "sync": timed_blocking(lambda: sync.Agent.resume(running), sync.Agent.detach),
-        "long": timed(lambda: Agent.resume(long), Agent.detach),
     }
     async with Agent.load(rig.spec()) as parent:
         await parent.prompt("shell 1")
@@ -46,7 +45,8 @@ async def run(rig):
             "bare": bare.start(rig, image),
         }
         took = await race(quick | slow, rig.rounds(5), warm_up=False)
-    by_log = await race({name: quick[name] for name in ("running", "long")}, rig.rounds(21), warm_up=False)
+    logs = {"running": quick["running"], "long": timed(lambda: Agent.resume(long), Agent.detach)}
+    by_log = await race(logs, rig.rounds(21), warm_up=False)
 
     for name, work, target in (
         ("running", "`Agent.resume`, running", at_most(0.2)),
